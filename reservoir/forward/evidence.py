@@ -1,0 +1,97 @@
+"""Whether an event that fails is itself at fault. No I/O.
+
+Failing proves nothing, since everything fails in an outage. A failure is a *strike* only if
+another event shows that the downstream was working at the time:
+
+    kind      a strike if another event was delivered
+    outage    never
+    failed    during the send, or after it with no backoff in between
+    dropped   the same, or just before it: an event that kills the downstream leaves no witness
+
+A delivery just before is otherwise not enough, because an overloaded service often takes one
+request after a rest and fails the next, whichever events they are.
+
+An event is guilty once it has more strikes than bad luck explains, and still fails
+`suspect_seconds` later. Luck is measured on the events that did arrive: the more strikes they
+collected on their way, the more it takes.
+"""
+
+import math
+from collections import OrderedDict, deque
+from dataclasses import dataclass
+
+from reservoir.forward.settings import ForwardSettings
+from reservoir.forward.sink import Kind
+
+BAD_LUCK = 1e-12  # the chance that is accepted of a good event collecting enough strikes
+SAMPLE_DELIVERIES = 200
+MAX_SUSPECTS = 50_000  # forgetting one only gives it a fresh start
+
+
+@dataclass(slots=True)
+class Suspect:
+    """An event that has failed and has not been delivered since."""
+
+    strikes: int = 0
+    rests: int = 0  # the exponent of its own backoff
+    drops: int = 0
+    accused_at: float = math.inf  # when it reached `max_strikes`
+
+
+class Evidence:
+    def __init__(self, settings: ForwardSettings) -> None:
+        self._settings = settings
+        self.suspects: OrderedDict[int, Suspect] = OrderedDict()
+        self.deliveries = 0
+        self._unwitnessed: set[int] = set()
+        self._last_was_delivery = False
+        self._strikes_of_delivered: deque[int] = deque(maxlen=SAMPLE_DELIVERIES)
+
+    def delivered(self, seq: int, now: float) -> None:
+        suspect = self.forget(seq)
+        self._strikes_of_delivered.append(suspect.strikes if suspect else 0)
+        self.deliveries += 1
+        self._last_was_delivery = True
+        while self._unwitnessed:
+            self._strike(self.suspects[self._unwitnessed.pop()], now)
+
+    def failed(self, seq: int, kind: Kind, deliveries_at_send: int, now: float) -> bool:
+        """Record a failure, and say whether it is a strike already."""
+        suspect = self.suspects.setdefault(seq, Suspect())
+        self.suspects.move_to_end(seq)
+        if len(self.suspects) > MAX_SUSPECTS:
+            self.forget(next(iter(self.suspects)))
+        follows_delivery, self._last_was_delivery = self._last_was_delivery, False
+        self._unwitnessed.discard(seq)
+        if kind is Kind.OUTAGE:
+            return False
+        suspect.drops += kind is Kind.DROPPED
+        if self.deliveries > deliveries_at_send or (kind is Kind.DROPPED and follows_delivery):
+            self._strike(suspect, now)
+            return True
+        self._unwitnessed.add(seq)
+        return False
+
+    def backed_off(self) -> None:
+        """The next delivery may be a recovery, which says nothing of what failed before it."""
+        self._unwitnessed.clear()
+
+    def forget(self, seq: int) -> Suspect | None:
+        self._unwitnessed.discard(seq)
+        return self.suspects.pop(seq, None)
+
+    def needs_witnesses(self, suspect: Suspect) -> bool:
+        return suspect.strikes < (self._settings.max_strikes or 0)
+
+    def guilty(self, suspect: Suspect, now: float) -> bool:
+        if now < suspect.accused_at + self._settings.suspect_seconds:
+            return False
+        strikes = sum(self._strikes_of_delivered)
+        chance_of_strike = strikes / (strikes + len(self._strikes_of_delivered))
+        return chance_of_strike**suspect.strikes <= BAD_LUCK
+
+    def _strike(self, suspect: Suspect, now: float) -> None:
+        suspect.strikes += 1
+        if suspect.strikes == self._settings.max_strikes:
+            suspect.accused_at = now
+            suspect.rests = 0

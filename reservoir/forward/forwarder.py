@@ -1,0 +1,214 @@
+"""The delivery loop: it does what `policy` says, and tells it what happened."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from dataclasses import replace
+from random import Random
+from typing import Any
+
+from reservoir.aio import AsyncReservoir, engine_of
+from reservoir.errors import InvalidRequest, StorageFailed
+from reservoir.events import Event
+from reservoir.forward.function_sink import FunctionSink
+from reservoir.forward.leases import Leases
+from reservoir.forward.pace import State, backoff_seconds
+from reservoir.forward.policy import Action, Claim, Policy, Send, Verdict
+from reservoir.forward.report import Report, log
+from reservoir.forward.settings import ForwardSettings
+from reservoir.forward.sink import Failure, Kind, Sink, describe
+
+# Together with two of the last, these keep a shutdown under ten seconds.
+FINISH_SENDS_SECONDS = 5.0
+HAND_BACK_SECONDS = 3.0
+LET_GO_SECONDS = 0.5
+
+TICK_SECONDS = 0.1  # the longest sleep, so that `stop()` from any thread is noticed
+
+
+class Forwarder:
+    """Delivers every event in `buffer` to `sink`, at least once.
+
+    `sink` is an `HttpSink`, a `NatsSink`, or a plain or async function of one `Event`.
+    """
+
+    def __init__(
+        self,
+        buffer: AsyncReservoir,
+        sink: Sink | Callable[[Event], object],
+        settings: ForwardSettings | None = None,
+    ) -> None:
+        if not isinstance(buffer, AsyncReservoir):
+            raise InvalidRequest("a Forwarder needs an AsyncReservoir; open one on the same file")
+        self._buffer = buffer
+        self._settings = settings or ForwardSettings()
+        if not isinstance(sink, Sink):
+            sink = FunctionSink(sink, 1 if self._settings.ordered else self._settings.concurrency)
+        self._sink = sink
+        self._report = Report(sink.name)
+        self._started = self._stopping = False
+
+    async def run(self) -> None:
+        """Deliver until `stop()`. If cancelled instead, it does not wait for sends under way."""
+        if self._started:
+            raise InvalidRequest("a Forwarder runs once; make a new one")
+        self._started = True
+        outbox = (await self._buffer.snapshot()).owner is not None
+        settings = replace(self._settings, ordered=True) if outbox else self._settings
+        run = _Run(self._buffer, self._sink, settings, self._report, outbox=outbox)
+        log.info("forwarding to %s", self._sink.name)
+        try:
+            await run.work_until(lambda: self._stopping)
+            await run.finish_sends()
+        finally:
+            await run.close()
+
+    def stop(self) -> None:
+        """Make `run()` return within 10 s. Safe from any thread or a signal handler."""
+        self._stopping = True
+
+
+class _Run:
+    """One task decides, in `_step`. Every wait on the sink or the file has a task of its own."""
+
+    def __init__(
+        self,
+        buffer: AsyncReservoir,
+        sink: Sink,
+        settings: ForwardSettings,
+        report: Report,
+        *,
+        outbox: bool,
+    ) -> None:
+        self._sink = sink
+        self._settings = settings
+        self._report = report
+        self._now = engine_of(buffer).clock.monotonic
+        self._random = Random()
+        self._policy = Policy(settings, sink, self._random, outbox=outbox)
+        self._leases = Leases(buffer, settings, report)
+
+        self._changed = asyncio.Event()
+        self._sends: dict[asyncio.Task[None], Send] = {}
+        self._jobs: dict[str, asyncio.Task[None]] = {}  # one each: claim, record, extend
+        self._fatal: BaseException | None = None
+        self._extended_at = self._storage_rests_until = self._now()
+        self._storage_failures_in_a_row = 0
+
+    async def work_until(self, done: Callable[[], bool]) -> None:
+        while True:
+            self._changed.clear()
+            if self._fatal:
+                fatal, self._fatal = self._fatal, None
+                raise fatal
+            if done():
+                return
+            sleep_seconds = min(self._step(), TICK_SECONDS)
+            timer = asyncio.get_running_loop().call_later(sleep_seconds, self._changed.set)
+            await self._changed.wait()
+            timer.cancel()
+
+    async def finish_sends(self) -> None:
+        self._policy.stop()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(FINISH_SENDS_SECONDS):
+                await self.work_until(lambda: not self._sends)
+
+    async def close(self) -> None:
+        self._policy.stop()
+        abandoned, self._sends = self._sends, {}
+        for task, send in abandoned.items():
+            if task.cancel():
+                self._leases.unrecorded.append(Verdict(Action.RETRY, send.events))
+        try:
+            if abandoned:
+                await asyncio.wait(abandoned, timeout=LET_GO_SECONDS)
+            self._storage_rests_until, self._storage_failures_in_a_row = self._now(), 0
+            async with asyncio.timeout(HAND_BACK_SECONDS):
+                await self.work_until(lambda: not self._leases.held and not self._jobs)
+        except TimeoutError:
+            log.warning("%d events stay claimed until their leases run out", len(self._leases.held))
+        finally:
+            for job in self._jobs.values():
+                job.cancel()
+            self._report.in_flight = 0
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._sink.close(), LET_GO_SECONDS)
+
+    def _step(self) -> float:
+        """Start all that can start now. Returns the seconds until more might."""
+        now, policy, leases = self._now(), self._policy, self._leases
+        while send := policy.next_send(now):
+            task = asyncio.create_task(self._send(send))
+            self._sends[task] = send
+            task.add_done_callback(self._send_ended)
+        self._report.in_flight = policy.in_flight
+        leases.unrecorded += policy.verdicts
+        policy.verdicts.clear()
+
+        if now < self._storage_rests_until:
+            return min(policy.wake_at(now), self._storage_rests_until) - now
+        if leases.unrecorded and "record" not in self._jobs:
+            self._start("record", leases.record())
+        if not leases.held:
+            self._extended_at = now
+        elif now > self._extended_at + self._settings.lease_seconds / 3:
+            if "extend" not in self._jobs:
+                self._start("extend", self._extend())
+        settled = "record" not in self._jobs
+        # Deliveries that cannot be recorded would all be repeated after a restart.
+        may_claim = "claim" not in self._jobs and (settled or not self._storage_failures_in_a_row)
+        if may_claim and (claim := policy.wanted(now, settled=settled)):
+            self._start("claim", self._claim(claim))
+        return policy.wake_at(now) - now
+
+    async def _send(self, send: Send) -> None:
+        timeout_seconds = self._settings.timeout_seconds
+        try:
+            async with asyncio.timeout(timeout_seconds):
+                failure = await self._sink.send(send.events)
+        except TimeoutError:
+            failure = Failure(Kind.FAILED, f"no answer within {timeout_seconds:g} s")
+        except Exception as error:
+            # Whatever one event can provoke in a sink must not end delivery for all.
+            failure = Failure(Kind.FAILED, describe(error))
+        if asyncio.current_task() not in self._sends:
+            return  # it outlived its cancellation, and has been handed back
+        now = self._now()
+        self._policy.finished(send, failure, now)
+        self._report.backing_off = self._policy.pace.state is State.BACKOFF
+        self._report.blocked = self._report.backing_off and self._settings.ordered
+        self._report.sent(send.events, failure, now - send.started_at)
+
+    async def _claim(self, claim: Claim) -> None:
+        events = await self._leases.claim(claim)
+        self._policy.claimed(claim, events, self._now())
+
+    async def _extend(self) -> None:
+        now = self._now()
+        await self._leases.extend()
+        self._extended_at = now
+
+    def _start(self, name: str, job: Coroutine[Any, Any, None]) -> None:
+        self._jobs[name] = asyncio.create_task(job)
+        self._jobs[name].add_done_callback(lambda _: self._job_ended(name))
+
+    def _send_ended(self, task: asyncio.Task[None]) -> None:
+        self._sends.pop(task, None)
+        if not task.cancelled():
+            self._fatal = self._fatal or task.exception()
+        self._changed.set()
+
+    def _job_ended(self, name: str) -> None:
+        job = self._jobs.pop(name)
+        error = None if job.cancelled() else job.exception()
+        if isinstance(error, StorageFailed):
+            self._report.storage_failed(error)
+            rest = backoff_seconds(self._settings, self._storage_failures_in_a_row, self._random)
+            self._storage_rests_until = self._now() + rest
+            self._storage_failures_in_a_row += 1
+        elif error:
+            self._fatal = self._fatal or error
+        elif name == "record":
+            self._storage_failures_in_a_row = 0
+        self._changed.set()

@@ -1,0 +1,41 @@
+"""How hard the forwarder pushes, how long it waits, and when it gives up on an event."""
+
+from dataclasses import dataclass, fields
+
+from reservoir.errors import InvalidRequest
+from reservoir.limits import checked_integer, checked_seconds
+
+_MAY_BE_ZERO = ("max_retry_after_seconds", "suspect_seconds")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForwardSettings:
+    """What is common to every sink. `None` turns a limit off."""
+
+    concurrency: int = 8
+    rate_per_second: float | None = None  # sends, so a batch counts once
+    ordered: bool = False  # one send at a time, and a failing head blocks the rest
+    timeout_seconds: float = 30.0
+    lease_seconds: float = 30.0
+    backoff_seconds: float = 0.1  # the first wait; it doubles, with jitter
+    max_backoff_seconds: float = 30.0
+    max_retry_after_seconds: float = 300.0
+    max_strikes: int | None = 5  # failures of one event while others were delivered
+    suspect_seconds: float = 10.0  # how long it may still recover after that many
+    max_lapses: int | None = 3  # leases that ran out, as when an event kills its consumer
+
+    def __post_init__(self) -> None:
+        checked_integer("concurrency", self.concurrency, 1, 1_000)
+        if self.max_strikes is not None:
+            checked_integer("max_strikes", self.max_strikes, 1)
+        if self.max_lapses is not None:
+            # The first lapse is shared with every event that was claimed beside the culprit.
+            checked_integer("max_lapses", self.max_lapses, 2)
+        rate = self.rate_per_second
+        if rate is not None and not (isinstance(rate, int | float) and rate > 0):
+            raise InvalidRequest("rate_per_second must be a number above zero")
+        for name in (field.name for field in fields(self) if field.name.endswith("_seconds")):
+            seconds = checked_seconds(name, getattr(self, name))
+            if not seconds and name not in _MAY_BE_ZERO:
+                raise InvalidRequest(f"{name} must be above zero")
+            object.__setattr__(self, name, seconds)
