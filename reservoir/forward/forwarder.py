@@ -92,6 +92,7 @@ class _Run:
         self._sends: dict[asyncio.Task[None], Send] = {}
         self._jobs: dict[str, asyncio.Task[None]] = {}  # one each: claim, record, extend
         self._fatal: BaseException | None = None
+        self._extend_seconds = settings.lease_seconds / 3
         self._extended_at = self._storage_rests_until = self._now()
         self._storage_failures_in_a_row = 0
 
@@ -152,9 +153,8 @@ class _Run:
             self._start("record", leases.record())
         if not leases.held:
             self._extended_at = now
-        elif now > self._extended_at + self._settings.lease_seconds / 3:
-            if "extend" not in self._jobs:
-                self._start("extend", self._extend())
+        if now > self._extended_at + self._extend_seconds and "extend" not in self._jobs:
+            self._start("extend", self._extend())
         settled = "record" not in self._jobs
         # Deliveries that cannot be recorded would all be repeated after a restart.
         may_claim = "claim" not in self._jobs and (settled or not self._storage_failures_in_a_row)
@@ -205,7 +205,7 @@ class _Run:
         if isinstance(error, StorageFailed):
             self._report.storage_failed(error)
             rest = backoff_seconds(self._settings, self._storage_failures_in_a_row, self._random)
-            self._storage_rests_until = self._now() + rest
+            self._storage_rests_until = self._now() + min(rest, self._extend_seconds)
             self._storage_failures_in_a_row += 1
         elif error:
             self._fatal = self._fatal or error

@@ -122,7 +122,8 @@ class Policy:
 
         sends: list[list[Event]] = []
         for suspected, run in groupby(kept, lambda event: event.seq in self._evidence.suspects):
-            sends += [[event] for event in run] if suspected else self._sink.group(list(run))
+            alike = list(run)
+            sends += [[event] for event in alike] if suspected else self._sink.group(alike)
         self._ready += sends
         self._refill_at_sends = len(sends) // 2
         # Lapsed events come in runs, and a large claim would only be handed back again.
