@@ -1,0 +1,81 @@
+"""Decides who may use a route: by bearer token, by signature, or by being no web page."""
+
+import hmac
+import ipaddress
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Literal
+
+from reservoir.errors import ReservoirError
+from reservoir.http.settings import HttpSettings
+from reservoir.http.webhooks import Verifier, verifiers
+
+Role = Literal["ingest", "consume", "operate"]
+
+
+class Guard:
+    def __init__(self, settings: HttpSettings) -> None:
+        access = settings.access
+        named: dict[Role, str | None] = {
+            "ingest": access.ingest_token,
+            "consume": access.consume_token,
+            "operate": access.operate_token,
+        }
+        self._tokens = {role: token.encode() for role, token in named.items() if token}
+        self._verifiers = verifiers(settings)
+        self._hosts = {"localhost", *(host.lower().rstrip(".") for host in access.allowed_hosts)}
+
+        self.open_roles: set[Role] = set()
+        if not (access.ingest_token or self._verifiers):
+            self.open_roles.add("ingest")
+        # Both roles read events, so a token on one would be no use while the other stood open.
+        if not (access.consume_token or access.operate_token):
+            self.open_roles.update(("consume", "operate"))
+
+    def admit(self, role: Role, headers: Mapping[str, str]) -> Verifier | None:
+        """Raises unless the request may go on. A verifier that is returned must pass its body."""
+        if role in self.open_roles:
+            self._refuse_web_pages(headers)
+            return None
+
+        scheme, _, token = headers.get("Authorization", "").partition(" ")
+        offered = token.strip().encode(errors="replace") if scheme.lower() == "bearer" else b""
+        held = [name for name, known in self._tokens.items() if hmac.compare_digest(offered, known)]
+        if role in held or "operate" in held:
+            return None
+
+        wanted = [f"the {name} token" for name in {role: 0, "operate": 0} if name in self._tokens]
+        if role == "ingest":
+            for verifier in self._verifiers:
+                if verifier.header in headers:
+                    return verifier
+                wanted.append(f"a signature in {verifier.header}")
+        need = " or ".join(wanted) or "the operate token, and the server has none set"
+        raise ReservoirError("forbidden" if held else "unauthorized", f"this route needs {need}")
+
+    def _refuse_web_pages(self, headers: Mapping[str, str]) -> None:
+        # A page that points its own name at this machine (DNS rebinding) is its own origin.
+        # Only the name gives it away.
+        host = headers.get("Host", "localhost")
+        name = _name_in(host)
+        if name is not None and name not in self._hosts and "*" not in self._hosts:
+            raise ReservoirError(
+                "forbidden", f"Host {name!r} is not in allowed_hosts, and this route has no token"
+            )
+        # Any page may post a form to any address, but its browser says where it came from.
+        origin = headers.get("Origin")
+        if origin is not None and origin.partition("://")[2].lower() != host.lower():
+            raise ReservoirError(
+                "forbidden", f"Origin {origin!r} is another site, and this route has no token"
+            )
+
+
+@lru_cache(maxsize=64)
+def _name_in(host: str) -> str | None:
+    """The name in a Host header, or None for an IP address, which no page can repoint."""
+    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return name.lower().rstrip(".")
+    return None

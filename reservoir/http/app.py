@@ -1,0 +1,34 @@
+"""Puts the routes together."""
+
+from aiohttp import web
+from prometheus_client import CollectorRegistry
+
+from reservoir.aio import AsyncReservoir
+from reservoir.http.claims import Claims
+from reservoir.http.gate import Gate
+from reservoir.http.ingress import Ingress
+from reservoir.http.operate import Operations
+from reservoir.http.settings import HttpSettings
+from reservoir.metrics import ReservoirCollector
+
+
+def create_app(
+    buffer: AsyncReservoir,
+    settings: HttpSettings | None = None,
+    *,
+    registry: CollectorRegistry | None = None,
+) -> web.Application:
+    """An application to pass to `listen`, or to mount with `add_subapp`.
+
+    `/metrics` serves `registry`, to which the reservoir's collector is added. Closing the buffer
+    is left to the caller, once the server has stopped.
+    """
+    registry = registry or CollectorRegistry()
+    registry.register(ReservoirCollector(buffer))
+    gate = Gate(settings)
+    routes = [
+        *Ingress(buffer, gate.settings).routes(),
+        *Claims(buffer, gate).routes(),
+        *Operations(buffer, registry).routes(),
+    ]
+    return gate.app(routes)

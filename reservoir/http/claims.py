@@ -1,0 +1,129 @@
+"""The consumers' routes: claim events, then settle them."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from aiohttp import web
+from msgspec import UNSET
+
+from reservoir.aio import AsyncReservoir
+from reservoir.errors import LeaseLost
+from reservoir.events import Event, Lease
+from reservoir.http import messages, tokens
+from reservoir.http.gate import Gate, Route
+from reservoir.http.messages import Claim, Count, StoredEvent, parse_body
+from reservoir.http.replies import json_reply
+
+# A waiting claim is never cancelled, which could lease events to nobody. It waits in slices, and
+# between them notices that its client has gone or that the server is stopping.
+_WAIT_SLICE_SECONDS = 0.25
+_MAX_REMEMBERED_CLAIMS = 10_000
+
+
+class Claims:
+    def __init__(self, buffer: AsyncReservoir, gate: Gate) -> None:
+        self._buffer = buffer
+        self._gate = gate
+        self._handed_back = _HandedBack()
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("POST", "/v1/claims", self._claim, role="consume"),
+            Route("POST", "/v1/claims/{token}/ack", self._ack, role="consume"),
+            Route("POST", "/v1/claims/{token}/retry", self._retry, role="consume"),
+            Route("POST", "/v1/claims/{token}/dead-letter", self._dead_letter, role="consume"),
+            Route("POST", "/v1/claims/{token}/extend", self._extend, role="consume"),
+        ]
+
+    async def _claim(self, request: web.Request, body: bytes) -> web.Response:
+        events = await self._wait_for_events(request, parse_body(body, messages.ClaimRequest))
+        if events and request.transport is None:
+            await self._buffer.retry(events)
+            events = []
+        if not events:
+            return json_reply(Claim(None, []))
+        assert events[0].token is not None
+        token = tokens.pack(events[0].token, (event.seq for event in events))
+        return json_reply(Claim(token, [StoredEvent.of(event) for event in events]))
+
+    async def _wait_for_events(
+        self, request: web.Request, asked: messages.ClaimRequest
+    ) -> list[Event]:
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + asked.wait_seconds
+        while True:
+            events = await self._buffer.claim(
+                min(asked.limit, messages.MAX_REPLY_EVENTS),
+                lease_seconds=asked.lease_seconds,
+                wait_seconds=min(max(deadline - loop.time(), 0), _WAIT_SLICE_SECONDS),
+                max_bytes=messages.MAX_REPLY_BYTES,
+            )
+            if events or loop.time() >= deadline or self._gate.closing or request.transport is None:
+                return events
+
+    async def _ack(self, request: web.Request, body: bytes) -> web.Response:
+        return await self._settle(request, parse_body(body, messages.AckRequest), self._buffer.ack)
+
+    async def _retry(self, request: web.Request, body: bytes) -> web.Response:
+        asked = parse_body(body, messages.RetryRequest)
+        retry = partial(self._buffer.retry, delay_seconds=asked.delay_seconds, error=asked.error)
+        return await self._settle(request, asked, retry, hands_back=True)
+
+    async def _dead_letter(self, request: web.Request, body: bytes) -> web.Response:
+        asked = parse_body(body, messages.DeadLetterRequest)
+        dead_letter = partial(self._buffer.dead_letter, error=asked.error)
+        return await self._settle(request, asked, dead_letter, hands_back=True)
+
+    async def _extend(self, request: web.Request, body: bytes) -> web.Response:
+        asked = parse_body(body, messages.ExtendRequest)
+        extend = partial(self._buffer.extend, lease_seconds=asked.lease_seconds)
+        return await self._settle(request, asked, extend)
+
+    async def _settle(
+        self,
+        request: web.Request,
+        asked: messages.AckRequest,
+        settle: Callable[[list[Lease]], Awaitable[int]],
+        *,
+        hands_back: bool = False,
+    ) -> web.Response:
+        token, claimed = tokens.unpack(request.match_info["token"])
+        seqs = set(claimed if asked.seqs is UNSET else asked.seqs)
+        lost = seqs.difference(claimed)
+        count = 0
+        try:
+            count = await settle([Lease(seq, token) for seq in claimed if seq in seqs])
+        except LeaseLost as error:
+            lost.update(error.seqs)
+        if asked.seqs is UNSET:
+            lost -= self._handed_back.among(token, claimed)
+        elif hands_back:
+            self._handed_back.add(token, claimed, seqs - lost)
+        if lost:
+            raise LeaseLost(lost)
+        return json_reply(Count(count))
+
+
+class _HandedBack:
+    """The events that recent claims gave up by name, and so no longer mean by "the whole claim".
+
+    Once another claim takes such an event, the file cannot tell it from one whose lease ran out.
+    Forgetting costs only a needless 409: the rest of the claim is settled all the same.
+    """
+
+    def __init__(self) -> None:
+        # A bit for each position in the claim.
+        self._bits: OrderedDict[int, int] = OrderedDict()
+
+    def add(self, token: int, claimed: list[int], seqs: set[int]) -> None:
+        bits = sum(1 << index for index, seq in enumerate(claimed) if seq in seqs)
+        self._bits[token] = self._bits.get(token, 0) | bits
+        if len(self._bits) > _MAX_REMEMBERED_CLAIMS:
+            self._bits.popitem(last=False)
+
+    def among(self, token: int, claimed: list[int]) -> set[int]:
+        if not (bits := self._bits.get(token)):
+            return set()
+        return {seq for index, seq in enumerate(claimed) if bits >> index & 1}

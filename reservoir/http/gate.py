@@ -1,0 +1,152 @@
+"""What every request goes through: the guard, the body's bounds, and errors as problems.
+
+This is one wrapper around each handler. A stack of middlewares would cost the hot path a call
+apiece, and would run only after aiohttp had answered `Expect` for a request that we refuse.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import KW_ONLY, dataclass
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from reservoir.errors import InvalidRequest, ReservoirClosed, ReservoirError
+from reservoir.http.access import Guard, Role
+from reservoir.http.body import BodyLimit, BodyReader
+from reservoir.http.replies import problem_reply
+from reservoir.http.settings import HttpSettings
+from reservoir.limits import MIB
+
+_SMALL_BODY = BodyLimit(256 * 1024)
+_SMALL_BODIES_IN_FLIGHT_BYTES = 8 * MIB
+
+
+@dataclass(frozen=True)
+class Route:
+    """`handler` gets the request and its whole body, and may raise any `ReservoirError`.
+
+    A `role` of None is for anyone. A body up to `max_body_bytes` counts towards the cap on bytes
+    in flight. Without that, it may be 256 KiB and has room of its own, so that consumers and
+    health checks are answered however many uploads there are.
+    """
+
+    method: str
+    path: str
+    handler: Callable[[web.Request, bytes], Awaitable[web.StreamResponse]]
+    _: KW_ONLY
+    role: Role | None
+    max_body_bytes: int | None = None
+
+    def _body_limit(self) -> BodyLimit | None:
+        return None if self.max_body_bytes is None else BodyLimit(self.max_body_bytes)
+
+    def _refused(self, error: ReservoirError) -> None:
+        """Hears of each request that is turned away before the handler."""
+
+
+class Gate:
+    """Builds an application that `listen` can serve: `Gate(settings).app(routes)`."""
+
+    def __init__(self, settings: HttpSettings | None = None) -> None:
+        self.settings = settings = settings or HttpSettings()
+        self.closing = False
+        self._guard = Guard(settings)
+        self._roles: set[Role] = set()
+        self._uploads = BodyReader(settings.max_in_flight_bytes, settings.read_timeout_seconds)
+        self._small = BodyReader(_SMALL_BODIES_IN_FLIGHT_BYTES, settings.read_timeout_seconds)
+
+    def app(self, routes: Iterable[Route]) -> web.Application:
+        app = web.Application()
+        app[GATE] = self
+        app.on_shutdown.append(self._close)
+
+        by_path: dict[str, dict[str, Handler]] = {}
+        for route in routes:
+            methods = by_path.setdefault(route.path, {})
+            methods[route.method] = self._guarded(route)
+            if route.method == "GET":
+                methods["HEAD"] = methods["GET"]
+            if route.role is not None:
+                self._roles.add(route.role)
+        for path, methods in by_path.items():
+            resource = app.router.add_resource(path)
+            for method, handler in (methods | {"*": _wrong_method(sorted(methods))}).items():
+                resource.add_route(method, handler, expect_handler=_not_yet)
+        app.router.add_route("*", r"/{path:[\s\S]*}", _no_route, expect_handler=_not_yet)
+        return app
+
+    def _guarded(self, route: Route) -> Handler:
+        async def handle(request: web.Request) -> web.StreamResponse:
+            limit = route._body_limit()
+            reader, limit = (self._uploads, limit) if limit else (self._small, _SMALL_BODY)
+            try:
+                if self.closing:
+                    raise ReservoirClosed("the server is shutting down")
+                verifier = self._guard.admit(route.role, request.headers) if route.role else None
+                body = reader.read_if_arrived(request, limit)
+                if body is None:
+                    body = await reader.read(request, limit)
+            except ReservoirError as error:
+                route._refused(error)
+                return _refusal(request, error)
+            try:
+                if verifier:
+                    verifier.verify(request.headers, body)
+                return await route.handler(request, body)
+            except ReservoirError as error:
+                return problem_reply(error)
+            finally:
+                reader.release(body)
+
+        return handle
+
+    def _open_roles(self) -> list[Role]:
+        return sorted(self._roles & self._guard.open_roles)
+
+    async def _finish_uploads(self, timeout_seconds: float) -> None:
+        """Refuses new requests, and gives bodies that are on their way time to arrive."""
+        self.closing = True
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + timeout_seconds
+        while (self._uploads.uploading or self._small.uploading) and loop.time() < deadline:
+            await asyncio.sleep(0.02)
+
+    async def _close(self, _: web.Application) -> None:
+        # By now aiohttp reads no more from any connection, so no upload can finish.
+        self.closing = True
+        self._uploads.close()
+        self._small.close()
+
+
+GATE = web.AppKey("gate", Gate)
+
+
+async def _not_yet(request: web.Request) -> None:
+    """Leaves `Expect` to be answered when the body is wanted."""
+
+
+async def _no_route(request: web.Request) -> web.Response:
+    return _refusal(request, ReservoirError("not_found", f"there is no route {request.path!r}"))
+
+
+def _wrong_method(methods: list[str]) -> Handler:
+    allowed = ", ".join(methods)
+
+    async def handle(request: web.Request) -> web.Response:
+        error = InvalidRequest(f"this route takes {allowed}, not {request.method}")
+        error.status = 405
+        reply = _refusal(request, error)
+        reply.headers["Allow"] = allowed
+        return reply
+
+    return handle
+
+
+def _refusal(request: web.Request, error: ReservoirError) -> web.Response:
+    reply = problem_reply(error)
+    if not request.content.is_eof():
+        # The rest may never be sent, and the client's next request would be taken for it.
+        # aiohttp first discards what does arrive, so the client reads the reply, not a reset.
+        reply.force_close()
+    return reply

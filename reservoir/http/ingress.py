@@ -1,0 +1,146 @@
+"""The producers' routes: one event, or a batch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from reservoir.aio import AsyncReservoir, engine_of
+from reservoir.errors import REFUSAL_REASONS, EventTooLarge, InvalidEvent, ReservoirError
+from reservoir.events import NewEvent
+from reservoir.http import records
+from reservoir.http.body import BodyLimit
+from reservoir.http.gate import Route
+from reservoir.http.messages import Accepted, BatchAccepted
+from reservoir.http.replies import json_reply
+from reservoir.http.settings import HttpSettings
+from reservoir.limits import MAX_INTEGER
+
+_JSON = "application/json"
+_BYTES = "application/octet-stream"
+
+
+@dataclass(frozen=True, kw_only=True)
+class _IngestRoute(Route):
+    """Its limit can change while the server runs, and its refusals show in the snapshot."""
+
+    limit: Callable[[], BodyLimit]
+    count_refusal: Callable[[ReservoirError], None]
+
+    def _body_limit(self) -> BodyLimit:
+        return self.limit()
+
+    def _refused(self, error: ReservoirError) -> None:
+        self.count_refusal(error)
+
+
+class Ingress:
+    def __init__(self, buffer: AsyncReservoir, settings: HttpSettings) -> None:
+        self._buffer = buffer
+        self._engine = engine_of(buffer)
+        self._settings = settings
+
+    def routes(self) -> list[Route]:
+        return [
+            _IngestRoute(
+                "POST", path, handler, role="ingest", limit=limit, count_refusal=self._count_refusal
+            )
+            for path, handler, limit in (
+                ("/v1/events", self._append, self._event_limit),
+                ("/v1/events/batch", self._append_batch, self._batch_limit),
+            )
+        ]
+
+    async def _append(self, request: web.Request, body: bytes) -> web.Response:
+        try:
+            key, headers = self._key(request), self._kept_headers(request)
+            content_type = request.headers.get("Content-Type")
+            if content_type != _JSON:
+                content_type = _content_type(request)
+            if content_type == _JSON or records.is_json(content_type):
+                records.check_document(body)
+        except ReservoirError as error:
+            self._count_refusal(error)
+            raise
+        receipt = await self._buffer.append(
+            body, key=key, content_type=content_type, headers=headers
+        )
+        return json_reply(Accepted(receipt.seq, receipt.duplicate), 202)
+
+    async def _append_batch(self, request: web.Request, body: bytes) -> web.Response:
+        try:
+            key, headers = self._key(request), self._kept_headers(request)
+            bodies = self._split(body, records.media_type(_content_type(request)))
+        except ReservoirError as error:
+            self._count_refusal(error)
+            raise
+        events = [NewEvent(each, None, _JSON, headers) for each in bodies] if headers else bodies
+        receipts = await self._buffer.append_many(events, key=key, content_type=_JSON)
+        first, last = receipts[0], receipts[-1]
+        return json_reply(BatchAccepted(len(receipts), first.seq, last.seq, first.duplicate), 202)
+
+    def _split(self, body: bytes, media_type: str) -> list[bytes]:
+        is_array = media_type == _JSON
+        split = records.split_array if is_array else records.split_lines
+        bodies = split(body, self._settings.max_batch_events)
+        if not bodies:
+            raise InvalidEvent("invalid_event", "the batch holds no events")
+        says_lines = any(name in media_type for name in ("ndjson", "jsonl", "json-lines"))
+        if len(bodies) == 1 and bodies[0].startswith(b"[") and not (is_array or says_lines):
+            raise InvalidEvent(
+                "invalid_event",
+                "the body is one array: send Content-Type: application/json for an event per "
+                "element, or application/x-ndjson for one event",
+            )
+        max_bytes = self._event_limit().max_bytes
+        if max(map(len, bodies)) > max_bytes:
+            index = next(index for index, each in enumerate(bodies) if len(each) > max_bytes)
+            where = (
+                f"element {index + 1}" if is_array else f"line {records.line_number(body, index)}"
+            )
+            detail = f"{where} is larger than {max_bytes} bytes (max_event_bytes)"
+            raise EventTooLarge("event_too_large", detail, limit=max_bytes, used=len(bodies[index]))
+        return bodies
+
+    def _key(self, request: web.Request) -> str | None:
+        # Producers that send the usual header keep their keys when a webhook's is configured.
+        for name in (self._settings.key_header, "Idempotency-Key"):
+            if name in request.headers:
+                if not (key := _header(request, name)):
+                    raise InvalidEvent("invalid_event", f"the {name} header is empty")
+                return key
+        return None
+
+    def _kept_headers(self, request: web.Request) -> dict[str, str] | None:
+        if not (names := self._settings.keep_headers):
+            return None
+        return {name: _header(request, name) for name in names if name in request.headers}
+
+    def _event_limit(self) -> BodyLimit:
+        max_bytes = self._engine.limits.max_event_bytes
+        return BodyLimit(
+            MAX_INTEGER if max_bytes is None else max_bytes, "event_too_large", "max_event_bytes"
+        )
+
+    def _batch_limit(self) -> BodyLimit:
+        return BodyLimit(self._settings.max_batch_bytes, "batch_too_large", "max_batch_bytes")
+
+    def _count_refusal(self, error: ReservoirError) -> None:
+        """The core counts its own; these never reached it."""
+        if error.reason in REFUSAL_REASONS:
+            self._engine.tally.refused(error)
+
+
+def _content_type(request: web.Request) -> str:
+    sent = _header(request, "Content-Type") or _BYTES
+    # These two add nothing to an event's size, whatever their letter case.
+    return sent.lower() if sent.lower() in (_JSON, _BYTES) else sent
+
+
+def _header(request: web.Request, name: str) -> str:
+    value = ", ".join(request.headers.getall(name, ()))
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise InvalidEvent("invalid_event", f"the {name} header is not UTF-8") from None
+    return value

@@ -1,0 +1,176 @@
+"""What requests and replies hold. The OpenAPI schemas are made from these."""
+
+import codecs
+from typing import Annotated, Literal, Self, TypeVar
+
+import msgspec
+from aiohttp import web
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+from reservoir.errors import InvalidRequest
+from reservoir.events import Event
+from reservoir.http.records import problem_with
+from reservoir.limits import MAX_INTEGER, MIB
+
+# So that a claim's token, which lists its events, fits in a URL.
+MAX_REPLY_EVENTS = 1000
+MAX_REPLY_BYTES = 4 * MIB
+_YEAR_SECONDS = 365 * 86400
+
+State = Literal["pending", "replaying", "delivered", "dead_letter"]
+Positive = Annotated[int, Meta(ge=1, le=MAX_INTEGER)]
+Seqs = Annotated[list[Positive], Meta(max_length=10_000)]
+Limit = Annotated[Positive, Meta(description=f"A reply holds at most {MAX_REPLY_EVENTS} events.")]
+LeaseSeconds = Annotated[float, Meta(gt=0, le=_YEAR_SECONDS)]
+
+
+class _Request(Struct, forbid_unknown_fields=True):
+    """Unknown fields are errors: an ack with `seqs` misspelt would settle the whole claim."""
+
+
+class ClaimRequest(_Request):
+    limit: Limit = 1
+    lease_seconds: LeaseSeconds = 30
+    wait_seconds: Annotated[float, Meta(ge=0, le=3600)] = 0
+
+
+class AckRequest(_Request):
+    # Not nullable: many clients write an empty list as null, and absent means everything.
+    seqs: Annotated[Seqs, Meta(description="Absent: the whole claim.")] | UnsetType = UNSET
+
+
+class DeadLetterRequest(AckRequest):
+    error: str | None = None
+
+
+class RetryRequest(DeadLetterRequest):
+    delay_seconds: Annotated[float, Meta(ge=0, le=_YEAR_SECONDS)] = 0
+
+
+class ExtendRequest(AckRequest):
+    lease_seconds: LeaseSeconds = 30
+
+
+class Selection(_Request):
+    """Either `seqs`, or `all` set to true."""
+
+    seqs: Seqs | None = None
+    all: bool = False
+
+    def __post_init__(self) -> None:
+        if (self.seqs is not None) == self.all:
+            raise ValueError('send either {"seqs": [...]} or {"all": true}')
+
+
+class EventsQuery(_Request):
+    state: State | UnsetType = UNSET
+    after: Annotated[int, Meta(ge=0, le=MAX_INTEGER)] = 0
+    limit: Limit = 100
+
+
+class Accepted(Struct):
+    seq: int
+    duplicate: bool
+
+
+class BatchAccepted(Struct):
+    count: int
+    first_seq: int
+    last_seq: int
+    duplicate: bool
+
+
+class StoredEvent(Struct):
+    """Has `body` if the bytes are UTF-8, and otherwise `body_base64`."""
+
+    seq: int
+    id: str
+    state: str
+    attempts: int
+    accepted_at: float
+    size: int
+    error: str | None
+    content_type: str
+    key: str | None
+    headers: dict[str, str]
+    body: str | UnsetType = UNSET
+    body_base64: bytes | UnsetType = UNSET
+
+    @classmethod
+    def of(cls, event: Event) -> Self:
+        stored = cls(
+            seq=event.seq,
+            id=event.id,
+            state=event.state,
+            attempts=event.attempts,
+            accepted_at=event.accepted_at,
+            size=event.size,
+            error=event.error,
+            content_type=event.content_type,
+            key=event.key,
+            headers=dict(event.headers),
+        )
+        try:
+            stored.body = event.body.decode()
+        except UnicodeDecodeError:
+            stored.body_base64 = event.body
+        return stored
+
+
+class Claim(Struct):
+    """The token is null when there are no events."""
+
+    token: str | None
+    events: list[StoredEvent]
+
+
+class EventPage(Struct):
+    """Pass `next_after` as `after` for the next page. It is null on the empty page at the end."""
+
+    events: list[StoredEvent]
+    next_after: int | None
+
+
+class Count(Struct):
+    count: int
+
+
+class Health(Struct):
+    status: Literal["ok"]
+
+
+class Problem(Struct):
+    """`reason` is stable. `accepted` is null when a failed sync leaves the outcome unknown."""
+
+    title: str
+    status: int
+    reason: str
+    detail: str
+    accepted: bool | None
+    retryable: bool
+    action: str
+    limit: int | UnsetType = UNSET
+    used: int | UnsetType = UNSET
+    seqs: list[int] | UnsetType = UNSET
+
+
+R = TypeVar("R", bound=_Request)
+
+
+def parse_body(body: bytes, shape: type[R]) -> R:
+    """Read as JSON whatever its content type, since `curl -d` calls everything a form."""
+    body = body.removeprefix(codecs.BOM_UTF8).strip() or b"{}"
+    if problem := problem_with(body):
+        raise InvalidRequest(f"the body {problem}")
+    try:
+        return msgspec.json.decode(body, type=shape)
+    except msgspec.ValidationError as error:
+        raise InvalidRequest(f"in the body: {error}") from None
+
+
+def parse_query(request: web.Request, shape: type[R]) -> R:
+    query = {name: value for name, value in request.query.items() if value}
+    try:
+        return msgspec.convert(query, shape, strict=False)
+    except (msgspec.ValidationError, UnicodeEncodeError) as error:
+        raise InvalidRequest(f"in the query: {error}") from None

@@ -1,0 +1,70 @@
+"""The operators' routes: look at events, mend dead letters, read the gauges and the health."""
+
+import asyncio
+
+from aiohttp import web
+from prometheus_client import CollectorRegistry
+from prometheus_client.exposition import generate_latest
+
+from reservoir.aio import AsyncReservoir
+from reservoir.errors import ReservoirError
+from reservoir.http import messages
+from reservoir.http.gate import Route
+from reservoir.http.messages import Count, EventPage, Health, StoredEvent, parse_body, parse_query
+from reservoir.http.replies import json_reply
+
+_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+class Operations:
+    def __init__(self, buffer: AsyncReservoir, registry: CollectorRegistry) -> None:
+        self._buffer = buffer
+        self._registry = registry
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("GET", "/v1/events", self._events, role="operate"),
+            Route("POST", "/v1/dead-letters/redrive", self._redrive, role="operate"),
+            Route("POST", "/v1/dead-letters/purge", self._purge, role="operate"),
+            Route("GET", "/v1/capacity", self._capacity, role="operate"),
+            Route("GET", "/metrics", self._metrics, role="operate"),
+            Route("GET", "/healthz", self._health, role=None),
+            Route("GET", "/readyz", self._readiness, role=None),
+        ]
+
+    async def _events(self, request: web.Request, body: bytes) -> web.Response:
+        asked = parse_query(request, messages.EventsQuery)
+        events = await self._buffer.events(
+            state=asked.state or None,
+            after=asked.after,
+            limit=min(asked.limit, messages.MAX_REPLY_EVENTS),
+            max_bytes=messages.MAX_REPLY_BYTES,
+        )
+        next_after = events[-1].seq if events else None
+        reply = json_reply(EventPage([StoredEvent.of(event) for event in events], next_after))
+        reply.headers.update({"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"})
+        return reply
+
+    async def _redrive(self, request: web.Request, body: bytes) -> web.Response:
+        asked = parse_body(body, messages.Selection)
+        return json_reply(Count(await self._buffer.redrive(asked.seqs, all=asked.all)))
+
+    async def _purge(self, request: web.Request, body: bytes) -> web.Response:
+        asked = parse_body(body, messages.Selection)
+        return json_reply(Count(await self._buffer.purge(asked.seqs, all=asked.all)))
+
+    async def _capacity(self, request: web.Request, body: bytes) -> web.Response:
+        return json_reply((await self._buffer.snapshot()).as_dict())
+
+    async def _metrics(self, request: web.Request, body: bytes) -> web.Response:
+        text = await asyncio.to_thread(generate_latest, self._registry)
+        return web.Response(body=text, headers={"Content-Type": _METRICS_TYPE})
+
+    async def _health(self, request: web.Request, body: bytes) -> web.Response:
+        return json_reply(Health("ok"))
+
+    async def _readiness(self, request: web.Request, body: bytes) -> web.Response:
+        snapshot = await self._buffer.snapshot()
+        if snapshot.limiting is not None:
+            raise ReservoirError(snapshot.limiting, "new events are being refused")
+        return json_reply(Health("ok"))

@@ -1,0 +1,129 @@
+"""Checks JSON and cuts a batch into events. Nothing is parsed into values or written out again."""
+
+import codecs
+import json
+import re
+from collections.abc import Iterator
+from functools import cache
+from itertools import islice
+
+import msgspec
+
+from reservoir.errors import EventTooLarge, InvalidEvent
+
+_skim = msgspec.json.Decoder(msgspec.Raw).decode
+_skim_array = msgspec.json.Decoder(list[msgspec.Raw]).decode
+
+_SPACE = b" \t\r\n"
+_LINE = re.compile(rb"[^ \t\r\n][^\n]*")
+_HALF_A_PAIR = re.compile(rb"\\ud[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..)\\ud[c-f]", re.I)
+_MANY_ELEMENTS = 100_000
+
+
+def media_type(content_type: str) -> str:
+    return content_type.partition(";")[0].strip().lower()
+
+
+def is_json(content_type: str) -> bool:
+    name = media_type(content_type)
+    return name in ("application/json", "text/json") or name.endswith("+json")
+
+
+def problem_with(record: bytes) -> str | None:
+    """Why this is not one JSON value in UTF-8, worded to follow its name; None if it is one."""
+    try:
+        _skim(record)
+        # msgspec checks the syntax but not the encoding.
+        if not record.isascii():
+            record.decode()
+    except UnicodeDecodeError as error:
+        return f"is not UTF-8 (byte {error.start})"
+    except RecursionError:
+        return "is nested too deeply"
+    except msgspec.DecodeError as error:
+        if _HALF_A_PAIR.search(record):
+            return "escapes half of a surrogate pair, which is no character"
+        return f"is not one JSON value: {str(error).removeprefix('JSON is malformed: ')}"
+    return None
+
+
+def check_document(body: bytes) -> None:
+    """A byte order mark is let pass but left in place, since a signature covers it."""
+    if problem := problem_with(body.removeprefix(codecs.BOM_UTF8)):
+        raise _invalid(body, f"the body {problem}")
+
+
+def split_lines(body: bytes, max_events: int) -> list[bytes]:
+    """The records of JSON Lines, without blank lines or the space around each."""
+    records = [line[0].rstrip(_SPACE) for line in islice(_lines(body), max_events + 1)]
+    if len(records) > max_events:
+        raise _too_many(max_events)
+    for index, problem in enumerate(map(problem_with, records)):
+        if problem:
+            detail = f"line {line_number(body, index)} {problem}"
+            if records[0].startswith(b"[") and index == 0:
+                detail += "; send an array as Content-Type: application/json"
+            elif "trailing characters" in problem:
+                detail += "; put each on its own line (curl keeps newlines with --data-binary)"
+            raise _invalid(body, detail)
+    return records
+
+
+def line_number(body: bytes, index: int) -> int:
+    """The line on which a record of `split_lines` stands."""
+    line = next(islice(_lines(body), index, None))
+    return body.count(b"\n", 0, line.start()) + 1
+
+
+def split_array(body: bytes, max_events: int) -> list[bytes]:
+    """The elements of a JSON array, each spelled as it was sent."""
+    text = body.removeprefix(codecs.BOM_UTF8)
+    hint = "; send JSON Lines as Content-Type: application/x-ndjson"
+    if problem := problem_with(text):
+        if offset := re.search(r"\(byte (\d+)\)", problem):
+            problem += f", on line {text.count(10, 0, int(offset[1])) + 1}"
+        raise _invalid(body, f"the body {problem}{hint if 'trailing char' in problem else ''}")
+    if not text.lstrip(_SPACE).startswith(b"["):
+        raise _invalid(body, f"a batch sent as application/json must be an array{hint}")
+    try:
+        if len(text) > 2 * _MANY_ELEMENTS and text.count(b",") > _MANY_ELEMENTS:
+            _short_array(max_events).decode(text)
+        elements = _skim_array(text)
+    except msgspec.ValidationError:
+        raise _too_many(max_events) from None
+    except RecursionError:
+        raise _invalid(body, "the body is nested too deeply") from None
+    if len(elements) > max_events:
+        raise _too_many(max_events)
+    return list(map(bytes, elements))
+
+
+@cache
+def _short_array(max_length: int) -> msgspec.json.Decoder[msgspec.Struct]:
+    """Gives up at the first element too many.
+
+    A list's length is checked only once it is built, and 16 MiB of `[0,0,...]` builds 450 MB.
+    """
+    fields = [(f"_{index}", msgspec.Raw, None) for index in range(max_length)]
+    array = msgspec.defstruct("Array", fields, array_like=True, forbid_unknown_fields=True)
+    return msgspec.json.Decoder(array)
+
+
+def _lines(body: bytes) -> Iterator[re.Match[bytes]]:
+    return _LINE.finditer(body, len(codecs.BOM_UTF8) if body.startswith(codecs.BOM_UTF8) else 0)
+
+
+def _too_many(max_events: int) -> EventTooLarge:
+    detail = f"the batch holds more than {max_events} events (max_batch_events)"
+    return EventTooLarge("batch_too_large", detail, limit=max_events)
+
+
+def _invalid(body: bytes, detail: str) -> InvalidEvent:
+    """A fault of the whole body explains more than the syntax error that it causes."""
+    if not body:
+        detail = "the body is empty, which is not JSON"
+    elif body.startswith(b"\x1f\x8b"):
+        detail = "the body is gzip; say so with Content-Encoding: gzip"
+    elif not (encoding := json.detect_encoding(body)).startswith("utf-8"):
+        detail = f"the body is {encoding[:6].upper()}; send it as UTF-8"
+    return InvalidEvent("invalid_event", detail)

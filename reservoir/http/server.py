@@ -1,0 +1,166 @@
+"""Binds a port, and stops without dropping an answer."""
+
+import asyncio
+import ipaddress
+import logging
+import os
+import socket
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from reservoir.errors import InvalidRequest
+from reservoir.http.gate import GATE, Gate
+from reservoir.http.replies import problem_reply
+from reservoir.limits import checked_integer
+
+log = logging.getLogger("reservoir.http")
+
+# Uploads get this long to arrive, and then handlers get it to answer.
+_GRACE_SECONDS = 4.0
+# aiohttp buffers twice this for each connection, outside the cap on bytes in flight.
+_READ_BUFFER_BYTES = 32 * 1024
+_MAX_HEADERS = 64
+_BACKLOG_CONNECTIONS = 1024
+
+
+@asynccontextmanager
+async def listen(
+    app: web.Application,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8470,
+    tls_cert: str | os.PathLike[str] | None = None,
+    tls_key: str | os.PathLike[str] | None = None,
+) -> AsyncIterator[str]:
+    """Serves an application from `create_app` or a `Gate`, and gives its URL.
+
+    Leaving the block answers what is in flight. Close the buffer after that.
+    """
+    if GATE not in app:
+        raise InvalidRequest("listen serves an application from create_app or from a Gate")
+    gate = app[GATE]
+    checked_integer("port", port, high=65535)
+    tls = _tls_context(tls_cert, tls_key)
+    addresses = await _resolve(host)
+    if not all(ipaddress.ip_address(address).is_loopback for address in addresses):
+        _require_protection(gate, host)
+
+    runner = web.AppRunner(app, shutdown_timeout=_GRACE_SECONDS)
+    await runner.setup()
+    try:
+        assert runner.server is not None
+        timeout_seconds = gate.settings.read_timeout_seconds
+        try:
+            server = await asyncio.get_running_loop().create_server(
+                partial(_Connection, runner.server, timeout_seconds),
+                addresses,
+                port,
+                backlog=_BACKLOG_CONNECTIONS,
+                ssl=tls,
+                ssl_handshake_timeout=timeout_seconds if tls else None,
+            )
+        except OSError as error:
+            cause = os.strerror(error.errno) if error.errno else error
+            raise InvalidRequest(f"cannot listen on {host} port {port}: {cause}") from error
+        try:
+            name = f"[{host}]" if ":" in host else host
+            yield f"{'https' if tls else 'http'}://{name}:{server.sockets[0].getsockname()[1]}"
+        finally:
+            server.close()
+            await gate._finish_uploads(_GRACE_SECONDS)
+    finally:
+        await runner.cleanup()
+
+
+async def _resolve(host: str) -> list[str]:
+    """Once, so that the addresses that are checked are the ones that are bound."""
+    try:
+        found = await asyncio.to_thread(socket.getaddrinfo, host, None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise InvalidRequest(f"cannot listen on {host!r}: {error}") from error
+    return list(dict.fromkeys(str(address[0]) for *_, address in found))
+
+
+def _require_protection(gate: Gate, host: str) -> None:
+    if not (roles := gate._open_roles()):
+        return
+    exposure = f"anyone who can reach {host} could {' and '.join(roles)}"
+    if gate.settings.access.allow_unprotected:
+        log.warning("%s, as allow_unprotected permits", exposure)
+        return
+    wanted = ["ingest_token (or a webhook secret)"] if "ingest" in roles else []
+    if roles != ["ingest"]:
+        wanted.append("operate_token")
+    raise InvalidRequest(
+        f"{exposure}: set {' and '.join(wanted)}, or allow_unprotected if the network is trusted"
+    )
+
+
+def _tls_context(
+    cert: str | os.PathLike[str] | None, key: str | os.PathLike[str] | None
+) -> ssl.SSLContext | None:
+    if cert is None:
+        if key is not None:
+            raise InvalidRequest("tls_key needs tls_cert")
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        # With no password given, OpenSSL would stop to ask for one on the terminal.
+        context.load_cert_chain(cert, key, password="")
+    except OSError as error:
+        raise InvalidRequest(
+            f"cannot use {cert} and {key or 'the key in it'} as a PEM certificate and its "
+            f"unencrypted key: {error.strerror}"
+        ) from error
+    return context
+
+
+class _Connection(web.RequestHandler):
+    """aiohttp's connection, with a time limit on every kind of stall."""
+
+    __slots__ = ("_unread_timer",)
+
+    def __init__(self, server: web.Server, timeout_seconds: float) -> None:
+        super().__init__(
+            server,
+            loop=asyncio.get_running_loop(),
+            # It runs until a request's headers are complete, so it ends stalled ones too.
+            keepalive_timeout=timeout_seconds,
+            access_log=None,  # type: ignore[arg-type]
+            auto_decompress=False,
+            read_bufsize=_READ_BUFFER_BYTES,
+            max_headers=_MAX_HEADERS,
+        )
+        self._unread_timer: asyncio.TimerHandle | None = None
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        if self.transport is not None:
+            # A reply that its client does not read would be held for ever.
+            loop = asyncio.get_running_loop()
+            self._unread_timer = loop.call_later(self.keepalive_timeout, self.transport.abort)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self._unread_timer is not None:
+            self._unread_timer.cancel()
+
+    def handle_error(
+        self,
+        request: web.BaseRequest,
+        status: int = 500,
+        exc: BaseException | None = None,
+        message: str | None = None,
+    ) -> web.StreamResponse:
+        if not isinstance(exc, HttpProcessingError):
+            return super().handle_error(request, status, exc, message)
+        # aiohttp would log and echo the offending line, which may hold a token.
+        cause = exc.message.partition(":")[0].partition("\n")[0]
+        reply = problem_reply(InvalidRequest(f"the request is not valid HTTP: {cause}"))
+        reply.force_close()
+        return reply

@@ -1,0 +1,99 @@
+"""How a server is run. Unlike the limits, none of this is stored in the file."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from reservoir.errors import InvalidRequest
+from reservoir.limits import MIB, checked_integer, checked_seconds
+from reservoir.signatures import signing_key
+
+_TOKEN = re.compile(r"[!-~]+")
+_HOST_NAME = re.compile(r"\*|[\w.-]+", re.ASCII)
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_CREDENTIAL = re.compile(r"authorization|cookie|token|secret|password|api-?key|-auth$", re.I)
+# Wrong once the event is stored, and harmful when a forwarder sends them on.
+_ABOUT_THE_REQUEST = re.compile(
+    r"content-(type|length|encoding)|transfer-encoding|host|connection|keep-alive|expect|upgrade",
+    re.I,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Access:
+    """Who may do what. The operate token is good for every route.
+
+    A role without a token is open, though not to web pages, and only under a name in
+    `allowed_hosts`, `localhost` or an IP address. `listen` keeps an open role to loopback unless
+    `allow_unprotected` is set.
+    """
+
+    ingest_token: str | None = field(default=None, repr=False)
+    consume_token: str | None = field(default=None, repr=False)
+    operate_token: str | None = field(default=None, repr=False)
+    allowed_hosts: Sequence[str] = ()
+    allow_unprotected: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("ingest_token", "consume_token", "operate_token"):
+            token = getattr(self, name)
+            if token is not None and not (isinstance(token, str) and _TOKEN.fullmatch(token)):
+                raise InvalidRequest(
+                    f"{name} must be visible ASCII characters, with no space or line break"
+                )
+        object.__setattr__(self, "allowed_hosts", _names("allowed_hosts", self.allowed_hosts))
+        for host in self.allowed_hosts:
+            if not _HOST_NAME.fullmatch(host):
+                raise InvalidRequest(
+                    f"allowed_hosts: {host!r} must be a host name with no scheme or port, or *"
+                )
+
+
+@dataclass(frozen=True, kw_only=True)
+class HttpSettings:
+    """The bounds on requests, and what is taken from their headers."""
+
+    access: Access = Access()
+    max_batch_bytes: int = 16 * MIB
+    max_batch_events: int = 10_000
+    max_in_flight_bytes: int = 64 * MIB
+    read_timeout_seconds: float = 30.0
+    keep_headers: Sequence[str] = ()
+    key_header: str = "Idempotency-Key"
+    github_secret: str | None = field(default=None, repr=False)
+    webhook_secret: str | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        checked_integer("max_batch_bytes", self.max_batch_bytes, low=1)
+        checked_integer("max_batch_events", self.max_batch_events, low=1, high=100_000)
+        checked_integer("max_in_flight_bytes", self.max_in_flight_bytes, low=1)
+        timeout = checked_seconds("read_timeout_seconds", self.read_timeout_seconds)
+        if not timeout:
+            raise InvalidRequest("read_timeout_seconds must be more than zero")
+        object.__setattr__(self, "read_timeout_seconds", timeout)
+
+        object.__setattr__(self, "keep_headers", _names("keep_headers", self.keep_headers))
+        for name in self.keep_headers:
+            _check_storable("keep_headers", name)
+        _check_storable("key_header", self.key_header)
+
+        if self.github_secret == "":
+            raise InvalidRequest("github_secret is empty, so anyone could sign with it")
+        if self.webhook_secret is not None:
+            signing_key(self.webhook_secret)
+
+
+def _names(setting: str, names: Sequence[str]) -> tuple[str, ...]:
+    """Without repeats, whatever their letter case."""
+    if isinstance(names, str):
+        raise InvalidRequest(f"{setting} must be a list of names, not one string")
+    return tuple({name.lower(): name for name in names}.values())
+
+
+def _check_storable(setting: str, header: str) -> None:
+    if not _HEADER_NAME.fullmatch(header):
+        raise InvalidRequest(f"{setting}: {header!r} is not a header name")
+    if _CREDENTIAL.search(header):
+        raise InvalidRequest(f"{setting}: {header} carries a credential, and none is ever stored")
+    if _ABOUT_THE_REQUEST.fullmatch(header):
+        raise InvalidRequest(f"{setting}: {header} describes the request, not the event")

@@ -1,0 +1,51 @@
+"""A claim's token in a URL: the core's token, then the claim's seqs.
+
+The file keeps no list of a claim's events, so the token carries it, and any server on the file
+can settle the claim, before or after a restart. Seqs are runs in hexadecimal, each counted from
+the end of the one before: `9f3.1-2.a` is token 0x9f3 holding 1, 2, 3 and 13.
+"""
+
+import re
+from collections.abc import Iterable
+
+from reservoir.errors import ReservoirError
+from reservoir.limits import MAX_INTEGER
+
+_TOKEN = re.compile(r"[0-9a-f]{1,16}(\.[0-9a-f]{1,16}(-[0-9a-f]{1,5})?)+")
+# More than a reply's limit, since a claim on an outbox runs on to the end of a commit.
+_MAX_SEQS = 100_000
+
+
+def pack(token: int, seqs: Iterable[int]) -> str:
+    runs: list[list[int]] = []
+    last = 0
+    for seq in sorted(seqs):
+        if runs and seq == last + 1:
+            runs[-1][1] += 1
+        else:
+            runs.append([seq - last, 0])
+        last = seq
+    parts = (f"{gap:x}-{more:x}" if more else f"{gap:x}" for gap, more in runs)
+    return ".".join((f"{token:x}", *parts))
+
+
+def unpack(text: str) -> tuple[int, list[int]]:
+    if not _TOKEN.fullmatch(text):
+        raise _not_a_token()
+    token, *runs = text.split(".")
+    seqs: list[int] = []
+    last = 0
+    for run in runs:
+        gap, _, more = run.partition("-")
+        first = last + int(gap, 16)
+        previous, last = last, first + int(more or "0", 16)
+        if first == previous or len(seqs) + last - first >= _MAX_SEQS:
+            raise _not_a_token()
+        seqs += range(first, last + 1)
+    if max(last, int(token, 16)) > MAX_INTEGER:
+        raise _not_a_token()
+    return int(token, 16), seqs
+
+
+def _not_a_token() -> ReservoirError:
+    return ReservoirError("not_found", "that is not a token that POST /v1/claims gave out")
