@@ -4,6 +4,7 @@ from aiohttp import web
 from prometheus_client import CollectorRegistry
 
 from reservoir.aio import AsyncReservoir
+from reservoir.http import openapi, page
 from reservoir.http.claims import Claims
 from reservoir.http.gate import Gate
 from reservoir.http.ingress import Ingress
@@ -26,9 +27,9 @@ def create_app(
     registry = registry or CollectorRegistry()
     registry.register(ReservoirCollector(buffer))
     gate = Gate(settings)
-    routes = [
+    api = [
         *Ingress(buffer, gate.settings).routes(),
         *Claims(buffer, gate).routes(),
         *Operations(buffer, registry).routes(),
     ]
-    return gate.app(routes)
+    return gate.app([*api, openapi.route(api), *page.routes()])

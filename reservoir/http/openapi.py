@@ -1,0 +1,175 @@
+"""The OpenAPI description. Schemas come from the types that the handlers use."""
+
+from collections import defaultdict
+from functools import cache
+from importlib.metadata import version
+from typing import Any, NamedTuple
+
+import msgspec
+from aiohttp import web
+
+from reservoir.errors import REASONS
+from reservoir.http import messages as m
+from reservoir.http.gate import Route
+from reservoir.http.replies import json_reply
+from reservoir.snapshot import Snapshot
+
+Json = dict[str, Any]
+
+
+class _Operation(NamedTuple):
+    id: str
+    summary: str
+    request: type | Json | None
+    # None is plain text.
+    reply: type | None
+    # Besides those of every route that has a role.
+    errors: tuple[int, ...] = ()
+    status: int = 200
+
+
+_EVENT = {"application/json": {"schema": {}}, "*/*": {}}
+_BATCH = {
+    "application/json": {"schema": {"type": "array", "items": {}, "minItems": 1}},
+    "application/x-ndjson": {},
+}
+_CLAIM = "POST /v1/claims/{token}"
+_SETTLING = (404, 409)
+
+_OPERATIONS = {
+    "POST /v1/events": _Operation(
+        "append", "Store one event of any content type.", _EVENT, m.Accepted, (422,), 202
+    ),
+    "POST /v1/events/batch": _Operation(
+        "appendBatch", "Store all of these events, or none.", _BATCH, m.BatchAccepted, (422,), 202
+    ),
+    "POST /v1/claims": _Operation("claim", "Lease the oldest due events.", m.ClaimRequest, m.Claim),
+    f"{_CLAIM}/ack": _Operation("ack", "Mark events delivered.", m.AckRequest, m.Count, _SETTLING),
+    f"{_CLAIM}/retry": _Operation(
+        "retry", "Hand events back for later.", m.RetryRequest, m.Count, _SETTLING
+    ),
+    f"{_CLAIM}/dead-letter": _Operation(
+        "deadLetter", "Set events aside for an operator.", m.DeadLetterRequest, m.Count, _SETTLING
+    ),
+    f"{_CLAIM}/extend": _Operation(
+        "extend", "Keep events for longer.", m.ExtendRequest, m.Count, _SETTLING
+    ),
+    "GET /v1/events": _Operation(
+        "listEvents", "Look at events without claiming them.", m.EventsQuery, m.EventPage
+    ),
+    "POST /v1/dead-letters/redrive": _Operation(
+        "redrive", "Make dead letters pending again.", m.Selection, m.Count
+    ),
+    "POST /v1/dead-letters/purge": _Operation(
+        "purge", "Delete dead letters.", m.Selection, m.Count
+    ),
+    "GET /v1/capacity": _Operation("capacity", "Limits, usage and posture.", None, Snapshot),
+    "GET /metrics": _Operation("metrics", "The same figures, for Prometheus.", None, None),
+    "GET /healthz": _Operation("health", "Route consumers by this.", None, m.Health),
+    "GET /readyz": _Operation(
+        "readiness", "Route producers by this: 503 while admission is shut.", None, m.Health
+    ),
+}
+
+_SECURITY_SCHEMES = {
+    "token": {"type": "http", "scheme": "bearer"},
+    "githubSignature": {"type": "apiKey", "in": "header", "name": "X-Hub-Signature-256"},
+    "webhookSignature": {"type": "apiKey", "in": "header", "name": "webhook-signature"},
+}
+_INGEST_HEADERS = {
+    "Idempotency-Key": {"type": "string", "minLength": 1},
+    "Content-Encoding": {"type": "string", "enum": ["gzip", "identity"]},
+}
+
+
+def route(api: list[Route]) -> Route:
+    described = cache(lambda: _describe(api))
+
+    async def serve(request: web.Request, body: bytes) -> web.Response:
+        return json_reply(described())
+
+    return Route("GET", "/openapi.json", serve, role=None)
+
+
+def _describe(api: list[Route]) -> Json:
+    shapes = [shape for each in _OPERATIONS.values() for shape in (each.request, each.reply)]
+    _, schemas = msgspec.json.schema_components(
+        [m.Problem, *(shape for shape in shapes if isinstance(shape, type))],
+        ref_template="#/components/schemas/{name}",
+    )
+    schemas["Problem"]["properties"]["reason"]["enum"] = list(REASONS)
+    query = schemas.pop(m.EventsQuery.__name__)["properties"]
+    paths: dict[str, Json] = defaultdict(dict)
+    for each in api:
+        paths[each.path][each.method.lower()] = _operation(each, query)
+    return {
+        "openapi": "3.1.0",
+        "info": {
+            "title": "ingress-reservoir",
+            "version": version("ingress-reservoir"),
+            "description": "202 means on disk, 503 means later, and 413 means never.",
+        },
+        # Relative to this document, so that it holds under any prefix.
+        "servers": [{"url": "."}],
+        "paths": paths,
+        "components": {"schemas": schemas, "securitySchemes": _SECURITY_SCHEMES},
+    }
+
+
+def _operation(route: Route, query: Json) -> Json:
+    operation = _OPERATIONS[f"{route.method} {route.path}"]
+    described: Json = {
+        "operationId": operation.id,
+        "summary": operation.summary,
+        "tags": [route.role or "health"],
+        "security": _security(route),
+        "responses": _responses(route, operation),
+    }
+    if operation.request is m.EventsQuery:
+        described["parameters"] = _parameters("query", query)
+    elif isinstance(operation.request, dict):
+        described["parameters"] = _parameters("header", _INGEST_HEADERS)
+        described["requestBody"] = {"required": True, "content": operation.request}
+    elif operation.request is not None:
+        required = operation.request is m.Selection
+        described["requestBody"] = {"required": required, "content": _content(operation.request)}
+    if "{token}" in route.path:
+        described["parameters"] = _parameters("path", {"token": {"type": "string"}})
+    return described
+
+
+def _security(route: Route) -> list[Json]:
+    if route.role is None:
+        return []
+    schemes = _SECURITY_SCHEMES if route.role == "ingest" else ["token"]
+    # The empty one is a server with no token for this role.
+    return [*({name: []} for name in schemes), {}]
+
+
+def _responses(route: Route, operation: _Operation) -> Json:
+    content = _content(operation.reply) if operation.reply else {"text/plain": {}}
+    responses: Json = {str(operation.status): {"description": "Done.", "content": content}}
+    errors = {503, *operation.errors}
+    if route.role is not None:
+        errors |= {400, 401, 403}
+    if route.method == "POST":
+        errors |= {408, 413, 415}
+    for status in sorted(errors):
+        reasons = [f"`{name}`" for name, reason in REASONS.items() if reason.status == status]
+        responses[str(status)] = {
+            "description": f"Refused: {', '.join(reasons)}.",
+            "content": _content(m.Problem, "application/problem+json"),
+        }
+    responses["503"]["headers"] = {"Retry-After": {"required": True, "schema": {"type": "integer"}}}
+    return responses
+
+
+def _parameters(place: str, schemas: Json) -> list[Json]:
+    return [
+        {"name": name, "in": place, "required": place == "path", "schema": schema}
+        for name, schema in schemas.items()
+    ]
+
+
+def _content(shape: type, media_type: str = "application/json") -> Json:
+    return {media_type: {"schema": {"$ref": f"#/components/schemas/{shape.__name__}"}}}
