@@ -1,0 +1,111 @@
+"""One account's database and objects: what the nouns, the alarm and an import all work on."""
+
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ars_adapter import meta
+from ars_adapter.errors import Fenced
+from ars_adapter.lease_clock import LeaseClock
+from ars_adapter.migrations import migrate, schema_version, stored_version
+from ars_adapter.objects.layout import Layout
+from ars_adapter.reading import Records
+from ars_adapter.settings import ArsSettings, ResidentWindow
+from ars_adapter.tables import scalar
+from ars_adapter.writing import Write
+from reservoir import CapacityRefused, Clock, Reservoir, ReservoirError, Retention, StorageFailed
+
+OWNER = "ars"
+# An acknowledged change is in the objects. A second copy here would only make the file grow.
+OUTBOX_RETENTION = Retention(delivered=0, max_delivered_bytes=0)
+
+
+class Account:
+    def __init__(
+        self,
+        path: Path,
+        reservoir: Reservoir,
+        objects: Layout,
+        window: ResidentWindow,
+        settings: ArsSettings,
+        clock: Clock,
+    ) -> None:
+        self.path = path
+        self.reservoir = reservoir
+        self.objects = objects
+        self.window = window
+        self.settings = settings
+        self.clock = clock
+        self.records = Records(reservoir, objects)
+        prepare_database(reservoir, objects.account)
+        with reservoir.read() as db:
+            self.lease_clock = LeaseClock(db, self.now_ms())
+
+    def now_ms(self) -> int:
+        return round(self.clock.time() * 1000)
+
+    def meta(self) -> dict[str, Any]:
+        with self.reservoir.read() as db:
+            return meta.read(db)
+
+    def note(self, **values: int | str | None) -> None:
+        with self.reservoir.transaction(draining=True) as tx:
+            meta.write(tx, **values)
+
+    def last_seq(self) -> int:
+        with self.reservoir.read() as db:
+            return db.last_seq
+
+    @contextmanager
+    def write(self, provenance: Mapping[str, Any], *, draining: bool = False) -> Iterator[Write]:
+        """One commit of rows and their events. A refusal undoes all of it."""
+        try:
+            with self.reservoir.transaction(draining=draining) as tx:
+                if why := scalar(tx, "SELECT value FROM schema_meta WHERE name = 'fenced'"):
+                    raise Fenced(why)
+                limit = self.settings.max_body_bytes
+                write = Write(tx, self.objects, provenance, self.now_ms(), limit)
+                yield write
+                # That a draining write got in says nothing about a heartbeat's chances.
+                admitted = bool(write.events) and not draining
+                if admitted and self.lease_clock.refused_since_ms is not None:
+                    self.lease_clock.record_resumption(write)
+                    resuming = True
+                else:
+                    resuming = False
+                if write.events:
+                    tx.append_many(write.events, content_type="application/json")
+        except (CapacityRefused, StorageFailed):
+            self.lease_clock.pause(self.now_ms())
+            raise
+        if resuming:
+            self.lease_clock.resumed(write.now_ms)
+        elif admitted:
+            self.lease_clock.admitting_at_ms = write.now_ms
+
+    def save_pause(self) -> None:
+        since_ms = self.lease_clock.refused_since_ms
+        if since_ms not in (None, self.lease_clock.saved_since_ms):
+            with self.reservoir.transaction(draining=True) as tx:
+                self.lease_clock.save(tx)
+            self.lease_clock.saved_since_ms = since_ms
+
+
+def prepare_database(reservoir: Reservoir, account: str) -> None:
+    """Create or migrate the tables. A current file is only read, so it opens on a full disk."""
+    with reservoir.read() as db:
+        version = stored_version(db)
+        stored_account = meta.read(db)["account"] if version else account
+    if stored_account != account:
+        raise ReservoirError(
+            "conflict", f"this database belongs to account {stored_account}, not {account}"
+        )
+    if version < schema_version():
+        with reservoir.transaction(draining=True) as tx:
+            migrate(tx)
+            if "account" not in meta.read(tx):
+                # Epoch 0 means that none has been claimed yet.
+                identity = {"account": account, "store_id": secrets.token_hex(16)}
+                meta.write(tx, **identity, epoch=0, base_seq=0, watermark=0, collected_seq=0)

@@ -1,0 +1,23 @@
+"""Creating an object in a way that is safe to repeat after any failure."""
+
+from ars_adapter.errors import ObjectMissing, ObjectsUnreachable
+from ars_adapter.objects.layout import Layout
+
+
+def offer(objects: Layout, key: str, data: bytes) -> bool:
+    """Create the object if it is absent. False means that the key holds something else."""
+    if objects.store.create(key, data):
+        return True
+    # A retry can collide with its own first attempt, even one that stored nothing.
+    try:
+        return objects.get(key) == data
+    except ObjectMissing:
+        raise ObjectsUnreachable(key, "the store neither took the object nor has it") from None
+
+
+def insist(objects: Layout, key: str, data: bytes) -> None:
+    """For a key that can only rightly hold these bytes: anything else there is damage."""
+    if not offer(objects, key, data):
+        objects.store.delete(key)
+        if not offer(objects, key, data):
+            raise ObjectsUnreachable(key, "the store keeps a damaged copy")

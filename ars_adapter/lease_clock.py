@@ -1,0 +1,55 @@
+"""The time by which leases, sessions and runs lapse. It stands still while writes are refused.
+
+Otherwise a long outage of the bucket would refuse every heartbeat, and then take every lease
+for the want of one. Deadlines are stored in this time, which is the wall clock less `paused_ms`,
+so that making up for a pause changes one row instead of every lease.
+"""
+
+from ars_adapter import meta
+from ars_adapter.tables import LEASE_CLOCK, Database
+from ars_adapter.writing import Write
+from reservoir import Transaction
+
+
+class LeaseClock:
+    def __init__(self, db: Database, now_ms: int) -> None:
+        since: int | None = meta.read(db).get("refused_since_ms")
+        # A refused write cannot record its own refusal, so this lives in memory first.
+        self.refused_since_ms = since if since and since >= _stored(db)[1] else None
+        self.saved_since_ms = self.refused_since_ms
+        self.admitting_at_ms = now_ms
+
+    def paused_ms(self, db: Database, now_ms: int) -> int:
+        """All the time for which writes have been refused, up to now."""
+        paused_ms, resumed_at_ms = _stored(db)
+        if (since := self.refused_since_ms) is None:
+            return paused_ms
+        # Another thread or process may already have made up for a part of this pause.
+        return paused_ms + max(0, now_ms - max(since, resumed_at_ms))
+
+    def now_ms(self, write: Write) -> int:
+        return write.now_ms - self.paused_ms(write.tx, write.now_ms)
+
+    def pause(self, since_ms: int) -> None:
+        if self.refused_since_ms is None:
+            self.refused_since_ms = since_ms
+
+    def save(self, tx: Transaction) -> None:
+        """Let the pause outlast this process."""
+        meta.write(tx, refused_since_ms=self.refused_since_ms)
+
+    def record_resumption(self, write: Write) -> None:
+        """Make up for the pause. Call `resumed` once this has committed."""
+        paused_ms = self.paused_ms(write.tx, write.now_ms)
+        if paused_ms != _stored(write.tx)[0]:
+            write.put(LEASE_CLOCK, {"id": 1, "paused_ms": paused_ms, "resumed_at_ms": write.now_ms})
+        meta.write(write.tx, refused_since_ms=None)
+
+    def resumed(self, now_ms: int) -> None:
+        self.refused_since_ms = self.saved_since_ms = None
+        self.admitting_at_ms = now_ms
+
+
+def _stored(db: Database) -> tuple[int, int]:
+    rows = db.execute("SELECT paused_ms, resumed_at_ms FROM lease_clock").fetchall()
+    return (rows[0][0], rows[0][1]) if rows else (0, 0)

@@ -1,0 +1,129 @@
+"""The board is its rows. Markdown is only ever rendered from them, and never read back.
+
+klappy://canon/constraints/ars-bounded-storage#P6
+"""
+
+import re
+from collections import defaultdict
+from typing import Any, Unpack
+
+from msgspec import UNSET, UnsetType
+
+from ars_adapter.arguments import Cursor, Limit, Name, Priority, Text, WriteOptions
+from ars_adapter.nouns.base import Noun, read_tool, write_tool
+from ars_adapter.tables import BOARD_ITEMS, WORKSTREAMS, Row, Table, select
+from ars_adapter.values import Reply, field_value
+from ars_adapter.writing import Write
+
+_MARKUP = re.compile(r"[\\`*_\[\]<>|#&~!$]")
+_LINE_BREAK = re.compile(r"\r\n|[\r\n]")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
+_COLUMNS = ("id", "title", "status", "priority", "notes")
+
+
+class Board(Noun):
+    @write_tool("board_upsert", BOARD_ITEMS, "upsert")
+    def upsert(
+        self,
+        write: Write,
+        *,
+        id: Name,
+        title: Text,
+        status: Name | None | UnsetType = UNSET,
+        priority: Priority | None | UnsetType = UNSET,
+        workstream: Name | None | UnsetType = UNSET,
+        notes: str | None | UnsetType = UNSET,
+        **_: Unpack[WriteOptions],
+    ) -> Reply:
+        """Add or change an item. A field that is left out keeps its value, and null clears it."""
+        fields = {"status": status, "priority": priority, "workstream": workstream, "notes": notes}
+        return self._upsert(write, BOARD_ITEMS, id, title=title, **fields)
+
+    @read_tool("board_get", BOARD_ITEMS, "get")
+    def get(self, *, id: Name) -> Reply:
+        """One item."""
+        return self._get(BOARD_ITEMS, id)
+
+    @read_tool("board_export", BOARD_ITEMS, "export")
+    def export(self) -> Reply:
+        """The board as Markdown, the same for the same board."""
+        with self._account.reservoir.read() as db:
+            workstreams = select(db, WORKSTREAMS, "ORDER BY id")
+            items = select(db, BOARD_ITEMS, "ORDER BY id")
+        markdown = _render(
+            {row["id"]: self._cells(WORKSTREAMS, row) for row in workstreams},
+            [(row.get("workstream"), self._cells(BOARD_ITEMS, row)) for row in items],
+        )
+        return {"markdown": markdown}
+
+    @read_tool("board_list", BOARD_ITEMS, "list")
+    def list(
+        self,
+        *,
+        status: Name | None = None,
+        workstream: Name | None = None,
+        cursor: Cursor | None = None,
+        limit: Limit = 100,
+    ) -> Reply:
+        """Page through the items, by id."""
+        return self._list(BOARD_ITEMS, cursor, limit, status=status, workstream=workstream)
+
+    def _cells(self, table: Table, row: Row) -> dict[str, str]:
+        load = self._account.records.body
+        whole = row | {name: field_value(table, row, name, load) for name in ("title", "notes")}
+        return {name: _as_text(whole.get(name)) for name in _COLUMNS}
+
+
+class Workstreams(Noun):
+    @write_tool("workstream_upsert", WORKSTREAMS, "upsert")
+    def upsert(
+        self,
+        write: Write,
+        *,
+        id: Name,
+        title: Text,
+        status: Name | None | UnsetType = UNSET,
+        priority: Priority | None | UnsetType = UNSET,
+        workstream: Name | None | UnsetType = UNSET,
+        notes: str | None | UnsetType = UNSET,
+        **_: Unpack[WriteOptions],
+    ) -> Reply:
+        """Add or change a workstream, as for an item. Its own `workstream` is its parent."""
+        fields = {"status": status, "priority": priority, "workstream": workstream, "notes": notes}
+        return self._upsert(write, WORKSTREAMS, id, title=title, **fields)
+
+    @read_tool("workstream_list", WORKSTREAMS, "list")
+    def list(self, *, cursor: Cursor | None = None, limit: Limit = 100) -> Reply:
+        """Page through the workstreams, by id."""
+        return self._list(WORKSTREAMS, cursor, limit)
+
+
+def _render(
+    workstreams: dict[str, dict[str, str]], items: list[tuple[str | None, dict[str, str]]]
+) -> str:
+    rows: dict[str | None, list[str]] = defaultdict(list)
+    for workstream, cells in items:
+        rows[workstream].append(_table_row(*cells.values()))
+    named = sorted({*workstreams, *(name for name in rows if name is not None)})
+    blocks = ["# Board"]
+    for name in [*named, None] if None in rows else named:
+        if stream := workstreams.get(name or ""):
+            blocks.append(f"## {stream['title']} ({stream['id']})")
+            blocks += [
+                f"{field.title()}: {stream[field]}" for field in _COLUMNS[2:] if stream[field]
+            ]
+        else:
+            blocks.append(f"## {'No workstream' if name is None else _as_text(name)}")
+        head = [_table_row(*map(str.title, _COLUMNS)), _table_row(*["---"] * len(_COLUMNS))]
+        blocks.append("\n".join(head + rows[name]) if rows[name] else "No items.")
+    return "\n\n".join(blocks) + "\n"
+
+
+def _table_row(*cells: str) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def _as_text(value: Any) -> str:
+    """Text that can neither leave its cell, become markup, nor drive a terminal."""
+    escaped = _MARKUP.sub(r"\\\g<0>", "" if value is None else str(value))
+    return _CONTROL.sub(" ", _LINE_BREAK.sub("<br>", escaped))

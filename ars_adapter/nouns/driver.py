@@ -1,0 +1,68 @@
+"""The driver's state: a row for each flight and for each key, never one value for it all.
+
+klappy://canon/constraints/ars-bounded-storage#P1
+"""
+
+from typing import Any, Unpack
+
+from msgspec import UNSET, UnsetType
+
+from ars_adapter.arguments import Cursor, Limit, Name, WriteOptions
+from ars_adapter.nouns.base import Noun, read_tool, write_tool
+from ars_adapter.tables import DRIVER_FLIGHTS, DRIVER_KV
+from ars_adapter.values import Reply
+from ars_adapter.writing import Write
+
+
+class DriverFlights(Noun):
+    @write_tool("driver_flight_upsert", DRIVER_FLIGHTS, "upsert")
+    def upsert(
+        self,
+        write: Write,
+        *,
+        id: Name,
+        status: Name | None | UnsetType = UNSET,
+        data: Any = UNSET,
+        **_: Unpack[WriteOptions],
+    ) -> Reply:
+        """Add or change a flight. A field that is left out keeps its value, and null clears it."""
+        return self._upsert(write, DRIVER_FLIGHTS, id, status=status, data=data)
+
+    @read_tool("driver_flight_get", DRIVER_FLIGHTS, "get")
+    def get(self, *, id: Name) -> Reply:
+        """One flight."""
+        return self._get(DRIVER_FLIGHTS, id)
+
+    @write_tool("driver_flight_remove", DRIVER_FLIGHTS, "remove", draining=True)
+    def remove(self, write: Write, *, id: Name, **_: Unpack[WriteOptions]) -> Reply:
+        """Remove a flight."""
+        return self._remove(write, DRIVER_FLIGHTS, id)
+
+    @read_tool("driver_flight_list", DRIVER_FLIGHTS, "list")
+    def list(
+        self, *, status: Name | None = None, cursor: Cursor | None = None, limit: Limit = 100
+    ) -> Reply:
+        """Page through the flights, by id."""
+        return self._list(DRIVER_FLIGHTS, cursor, limit, status=status)
+
+
+class DriverKv(Noun):
+    @write_tool("driver_kv_upsert", DRIVER_KV, "upsert")
+    def upsert(self, write: Write, *, key: Name, value: Any, **_: Unpack[WriteOptions]) -> Reply:
+        """Set a key to any JSON value."""
+        return self._upsert(write, DRIVER_KV, key, value=value)
+
+    @read_tool("driver_kv_get", DRIVER_KV, "get")
+    def get(self, *, key: Name) -> Reply:
+        """One key with its value."""
+        return self._get(DRIVER_KV, key)
+
+    @write_tool("driver_kv_remove", DRIVER_KV, "remove", draining=True)
+    def remove(self, write: Write, *, key: Name, **_: Unpack[WriteOptions]) -> Reply:
+        """Remove a key."""
+        return self._remove(write, DRIVER_KV, key)
+
+    @read_tool("driver_kv_list", DRIVER_KV, "list")
+    def list(self, *, cursor: Cursor | None = None, limit: Limit = 100) -> Reply:
+        """Page through the keys, in order, with their values."""
+        return self._list(DRIVER_KV, cursor, limit)

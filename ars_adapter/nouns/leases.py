@@ -1,0 +1,115 @@
+"""Leases: one session at a time holds an item."""
+
+from typing import Literal, Unpack
+
+from ars_adapter.account import Account
+from ars_adapter.arguments import Cursor, Limit, Name, TtlSeconds, WriteOptions, quoted
+from ars_adapter.nouns.base import Noun, milliseconds, read_tool, resident, write_tool
+from ars_adapter.tables import LEASES, SESSIONS, Row, scalar, select
+from ars_adapter.values import Reply
+from ars_adapter.writing import Write
+from reservoir import ReservoirError
+
+# A checkout releases them all in one commit, which has to fit the allowance for draining.
+MAX_LEASES_PER_SESSION = 256
+
+_HELD = "WHERE session_id = ? AND status = 'active'"
+
+
+class Leases(Noun):
+    @write_tool("ars_lease_claim", LEASES, "claim")
+    def claim(
+        self,
+        write: Write,
+        *,
+        session_id: Name,
+        item_id: Name,
+        ttl_seconds: TtlSeconds | None = None,
+        **_: Unpack[WriteOptions],
+    ) -> Reply:
+        """Take an item for an open session. Claiming what it already holds renews the lease."""
+        resident(write, SESSIONS, session_id, "open")
+        lease = take(self._account, write, session_id, item_id, ttl_seconds)
+        write.log("lease-claimed", _named(lease))
+        return self._written(write, LEASES, lease)
+
+    @write_tool("ars_lease_renew", LEASES, "renew")
+    def renew(
+        self,
+        write: Write,
+        *,
+        lease_id: Name,
+        ttl_seconds: TtlSeconds | None = None,
+        **_: Unpack[WriteOptions],
+    ) -> Reply:
+        """Start an active lease's time afresh."""
+        lease = resident(write, LEASES, lease_id, "active")
+        lease = renew(write, lease, self._deadline_ms(write, 0), ttl_seconds)
+        write.log("lease-renewed", _named(lease))
+        return self._written(write, LEASES, lease)
+
+    @write_tool("ars_lease_release", LEASES, "release", draining=True)
+    def release(self, write: Write, *, lease_id: Name, **_: Unpack[WriteOptions]) -> Reply:
+        """Give an item up. Releasing it again changes nothing."""
+        lease = resident(write, LEASES, lease_id, "active", "released")
+        if lease["status"] == "active":
+            lease = end(write, lease, "released")
+            write.log("lease-released", _named(lease))
+        return self._written(write, LEASES, lease)
+
+    @read_tool("ars_lease_list", LEASES, "list")
+    def list(
+        self,
+        *,
+        status: Literal["active", "released", "expired"] | None = None,
+        item_id: Name | None = None,
+        session_id: Name | None = None,
+        cursor: Cursor | None = None,
+        limit: Limit = 100,
+    ) -> Reply:
+        """Page through leases, oldest first."""
+        filters = {"status": status, "item_id": item_id, "session_id": session_id}
+        return self._list(LEASES, cursor, limit, **filters)
+
+
+def take(
+    account: Account, write: Write, session_id: str, item_id: str, ttl_seconds: float | None
+) -> Row:
+    now_ms = account.lease_clock.now_ms(write)
+    for held in select(write.tx, LEASES, "WHERE item_id = ? AND status = 'active'", item_id):
+        if held.get("session_id") == session_id:
+            return renew(write, held, now_ms, ttl_seconds)
+        if held["deadline_ms"] > now_ms:
+            holder = f"session {quoted(held.get('session_id'))} (lease {quoted(held['id'])})"
+            raise ReservoirError("conflict", f"item {quoted(item_id)} is held by {holder}")
+        expire(write, held)
+    count = scalar(write.tx, f"SELECT count(*) FROM leases {_HELD}", session_id)
+    if count >= MAX_LEASES_PER_SESSION:
+        detail = f"session {quoted(session_id)} holds as many leases as one may; release some"
+        raise ReservoirError("conflict", detail, limit=MAX_LEASES_PER_SESSION, used=count)
+    ttl_ms = milliseconds(ttl_seconds or account.settings.lease_ttl_seconds)
+    lease = {"id": write.new_id("lease"), "item_id": item_id, "session_id": session_id}
+    times = {"ttl_ms": ttl_ms, "claimed_at_ms": write.now_ms, "deadline_ms": now_ms + ttl_ms}
+    return write.put(LEASES, {**lease, "status": "active", **times})
+
+
+def held_by(write: Write, session_id: str) -> list[Row]:
+    return select(write.tx, LEASES, _HELD, session_id)
+
+
+def renew(write: Write, lease: Row, now_ms: int, ttl_seconds: float | None = None) -> Row:
+    ttl_ms = milliseconds(ttl_seconds) if ttl_seconds else lease["ttl_ms"]
+    return write.put(LEASES, {"ttl_ms": ttl_ms, "deadline_ms": now_ms + ttl_ms}, over=lease)
+
+
+def end(write: Write, lease: Row, status: str) -> Row:
+    return write.put(LEASES, {"status": status, "ended_at_ms": write.now_ms}, over=lease)
+
+
+def expire(write: Write, lease: Row) -> None:
+    write.log("lease-expired", _named(end(write, lease, "expired")))
+
+
+def _named(lease: Row) -> Reply:
+    holder = lease.get("session_id")
+    return {"lease_id": lease["id"], "item_id": lease["item_id"], "session_id": holder}

@@ -1,0 +1,27 @@
+"""The log: one sequence of entries, however much of it has rotated.
+
+klappy://canon/constraints/ars-bounded-storage#P3
+"""
+
+from typing import Any, Unpack
+
+from ars_adapter.arguments import Limit, Name, Seq, WriteOptions
+from ars_adapter.nouns.base import Noun, read_tool, write_tool
+from ars_adapter.tables import LOG_ENTRIES
+from ars_adapter.values import Reply, present
+from ars_adapter.writing import Write
+
+
+class Log(Noun):
+    @write_tool("ars_log_append", LOG_ENTRIES, "append")
+    def append(self, write: Write, *, type: Name, data: Any, **_: Unpack[WriteOptions]) -> Reply:
+        """Add an entry."""
+        return {"seq": write.log(type, data)}
+
+    @read_tool("ars_log_read", LOG_ENTRIES, "read")
+    def read(self, *, after_seq: Seq = 0, limit: Limit = 100) -> Reply:
+        """The entries after a seq, in order. A page with none means that you have caught up."""
+        records = self._account.records
+        rows = records.page(LOG_ENTRIES, after_seq, limit, {}).rows
+        entries = [present(LOG_ENTRIES, row, records.body_if_sound, 0) for row in rows]
+        return {"entries": entries, "next_after_seq": rows[-1]["seq"] if rows else after_seq}

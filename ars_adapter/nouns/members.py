@@ -1,0 +1,42 @@
+"""Members: the people and agents of an account."""
+
+from typing import Any, Unpack
+
+from msgspec import UNSET, UnsetType
+
+from ars_adapter.arguments import Cursor, Limit, Name, WriteOptions
+from ars_adapter.nouns.base import Noun, read_tool, write_tool
+from ars_adapter.tables import MEMBERS
+from ars_adapter.values import Reply
+from ars_adapter.writing import Write
+
+
+class Members(Noun):
+    @write_tool("member_upsert", MEMBERS, "upsert")
+    def upsert(
+        self,
+        write: Write,
+        *,
+        id: Name,
+        name: Name | None | UnsetType = UNSET,
+        role: Name | None | UnsetType = UNSET,
+        data: Any = UNSET,
+        **_: Unpack[WriteOptions],
+    ) -> Reply:
+        """Add or change a member. A field that is left out keeps its value, and null clears it."""
+        return self._upsert(write, MEMBERS, id, name=name, role=role, data=data)
+
+    @read_tool("member_get", MEMBERS, "get")
+    def get(self, *, id: Name) -> Reply:
+        """One member."""
+        return self._get(MEMBERS, id)
+
+    @write_tool("member_remove", MEMBERS, "remove", draining=True)
+    def remove(self, write: Write, *, id: Name, **_: Unpack[WriteOptions]) -> Reply:
+        """Remove a member."""
+        return self._remove(write, MEMBERS, id)
+
+    @read_tool("member_list", MEMBERS, "list")
+    def list(self, *, cursor: Cursor | None = None, limit: Limit = 100) -> Reply:
+        """Page through the members, by id."""
+        return self._list(MEMBERS, cursor, limit)

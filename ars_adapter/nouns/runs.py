@@ -1,0 +1,106 @@
+"""Runs and their seeds. Prompts and results are always pointers.
+
+klappy://canon/constraints/ars-bounded-storage#P2
+"""
+
+from typing import Any, Literal, Unpack
+
+from ars_adapter.arguments import Cursor, Limit, Name, Text, WriteOptions, quoted
+from ars_adapter.errors import ObjectsFailed
+from ars_adapter.nouns.base import Noun, milliseconds, read_tool, resident, write_tool
+from ars_adapter.tables import RUNS, SEEDS, SESSIONS, Row, Table
+from ars_adapter.values import PREVIEW_CHARACTERS, Reply, field_value, present, to_json
+from ars_adapter.writing import Write
+
+
+class Runs(Noun):
+    @write_tool("ars_task_run", RUNS, "run")
+    def run(
+        self,
+        write: Write,
+        *,
+        prompt: Text,
+        session_id: Name | None = None,
+        item_id: Name | None = None,
+        **_: Unpack[WriteOptions],
+    ) -> Reply:
+        """Record a run and its seed. Running it is the caller's job."""
+        if session_id is not None:
+            resident(write, SESSIONS, session_id, "open")
+        run_id = write.new_id("run")
+        about = {"session_id": session_id, "item_id": item_id}
+        timeout_ms = milliseconds(self._account.settings.run_timeout_seconds)
+        times = {"started_at_ms": write.now_ms, "deadline_ms": self._deadline_ms(write, timeout_ms)}
+        run = write.put(RUNS, {"id": run_id, **about, "status": "running", **times})
+        seed = {"prompt": prompt, "prompt_preview": prompt[:PREVIEW_CHARACTERS]}
+        write.put(SEEDS, {"run_id": run_id, "created_at_ms": write.now_ms, **seed})
+        write.log("flight-seeded", {"run_id": run_id, **about, "prompt": prompt})
+        return self._written(write, RUNS, run)
+
+    @write_tool("ars_task_complete", RUNS, "complete")
+    def complete(
+        self,
+        write: Write,
+        *,
+        run_id: Name,
+        status: Literal["succeeded", "failed"],
+        result: Any,
+        **_: Unpack[WriteOptions],
+    ) -> Reply:
+        """Record how a run ended. A result that comes late, for a lost run, is still taken."""
+        run = resident(write, RUNS, run_id, "running", "lost")
+        outcome = {"result": result, "result_summary": summarize(result)}
+        run = write.put(RUNS, {"status": status, "ended_at_ms": write.now_ms, **outcome}, over=run)
+        write.log("run-completed", {"run_id": run_id, "status": status})
+        return self._written(write, RUNS, run)
+
+    @read_tool("ars_task_result", RUNS, "get")
+    def result(self, *, run_id: Name) -> Reply:
+        """A run with its whole result, which is null until it has one."""
+        run = self._find(RUNS, run_id)
+        return self._with_body(RUNS, run, "result", run_id, run["status"])
+
+    @read_tool("ars_seed_get", SEEDS, "get")
+    def seed(self, *, run_id: Name) -> Reply:
+        """A run's seed with its whole prompt, and the run's status."""
+        seed = self._find(SEEDS, run_id)
+        status = (self._account.records.find(RUNS, run_id) or {}).get("status")
+        return {**self._with_body(SEEDS, seed, "prompt", run_id, status), "status": status}
+
+    @read_tool("ars_task_list", RUNS, "list")
+    def list(
+        self,
+        *,
+        status: Literal["running", "succeeded", "failed", "lost"] | None = None,
+        session_id: Name | None = None,
+        item_id: Name | None = None,
+        cursor: Cursor | None = None,
+        limit: Limit = 100,
+    ) -> Reply:
+        """Page through runs, oldest first, each with the summary of its result."""
+        filters = {"status": status, "session_id": session_id, "item_id": item_id}
+        return self._list(RUNS, cursor, limit, **filters)
+
+    def _with_body(
+        self, table: Table, row: Row, name: str, run_id: str, status: str | None
+    ) -> Reply:
+        load = self._account.records.body
+        try:
+            record = present(table, row, load, self._paused_ms())
+            return {**record, name: field_value(table, row, name, load)}
+        except ObjectsFailed as error:
+            subject = f"run {quoted(run_id)} has status {status}, but its {name} cannot be read now"
+            error.concerning(subject, run_id=run_id, run_status=status)
+            raise
+
+
+def summarize(result: Any) -> str:
+    """What stays in the row: a result's own `summary` if it has one, or else how it begins."""
+    if isinstance(result, dict) and isinstance(result.get("summary"), str):
+        result = result["summary"]
+    return (result if isinstance(result, str) else to_json(result))[:PREVIEW_CHARACTERS]
+
+
+def lose(write: Write, run: Row) -> None:
+    write.put(RUNS, {"status": "lost", "ended_at_ms": write.now_ms}, over=run)
+    write.log("run-lost", {"run_id": run["id"]})

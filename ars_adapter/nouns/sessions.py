@@ -1,0 +1,99 @@
+"""Sessions: who is working now, and who was."""
+
+from typing import Any, Literal, Unpack
+
+from msgspec import UNSET, UnsetType
+
+from ars_adapter.arguments import Cursor, Limit, Name, WriteOptions
+from ars_adapter.nouns import leases
+from ars_adapter.nouns.base import Noun, milliseconds, read_tool, resident, write_tool
+from ars_adapter.tables import SESSIONS, Row
+from ars_adapter.values import Reply
+from ars_adapter.writing import Write
+
+
+class Sessions(Noun):
+    @write_tool("ars_session_checkin", SESSIONS, "checkin")
+    def checkin(
+        self,
+        write: Write,
+        *,
+        role: Name,
+        class_: Literal["flight", "seat"],
+        item_id: Name | None = None,
+        **_: Unpack[WriteOptions],
+    ) -> Reply:
+        """Open a session. With an item, take its lease in the same commit, or do neither."""
+        session_id = write.new_id("session")
+        values = {"id": session_id, "role": role, "class": class_, "status": "open"}
+        session = write.put(
+            SESSIONS, {**values, "started_at_ms": write.now_ms, **self._alive(write)}
+        )
+        lease_id = None
+        if item_id is not None:
+            lease_id = leases.take(self._account, write, session_id, item_id, None)["id"]
+        held = {"item_id": item_id, "lease_id": lease_id}
+        write.log("session-checked-in", {"session_id": session_id, "role": role, **held})
+        return {**self._written(write, SESSIONS, session), "lease_id": lease_id}
+
+    @write_tool("ars_session_heartbeat", SESSIONS, "heartbeat")
+    def heartbeat(
+        self,
+        write: Write,
+        *,
+        session_id: Name,
+        note: str | None | UnsetType = UNSET,
+        **_: Unpack[WriteOptions],
+    ) -> Reply:
+        """Say that an open session is alive, and renew its leases."""
+        session = resident(write, SESSIONS, session_id, "open")
+        noted = {} if note is UNSET else {"note": note}
+        session = write.put(SESSIONS, {**self._alive(write), **noted}, over=session)
+        now_ms = self._deadline_ms(write, 0)
+        held = [leases.renew(write, lease, now_ms) for lease in leases.held_by(write, session_id)]
+        write.log("session-heartbeat", {"session_id": session_id})
+        return {**self._written(write, SESSIONS, session), "lease_ids": _ids(held)}
+
+    @write_tool("ars_session_checkout", SESSIONS, "checkout", draining=True)
+    def checkout(
+        self, write: Write, *, session_id: Name, debrief: Any = None, **_: Unpack[WriteOptions]
+    ) -> Reply:
+        """Close a session and release its leases. A lost one may still hand in its debrief."""
+        session = resident(write, SESSIONS, session_id, "open", "lost")
+        closing = {"status": "closed", "ended_at_ms": write.now_ms, "debrief": debrief}
+        session = write.put(SESSIONS, closing, over=session)
+        released = _end_leases(write, session_id, "released")
+        write.log("session-checked-out", {"session_id": session_id, "lease_ids": released})
+        return {**self._written(write, SESSIONS, session), "lease_ids": released}
+
+    @read_tool("ars_session_list", SESSIONS, "list")
+    def list(
+        self,
+        *,
+        status: Literal["open", "closed", "lost"] | None = None,
+        cursor: Cursor | None = None,
+        limit: Limit = 100,
+    ) -> Reply:
+        """Page through sessions, oldest first."""
+        return self._list(SESSIONS, cursor, limit, status=status)
+
+    def _alive(self, write: Write) -> Row:
+        timeout_ms = milliseconds(self._account.settings.session_timeout_seconds)
+        return {
+            "heartbeat_at_ms": write.now_ms,
+            "deadline_ms": self._deadline_ms(write, timeout_ms),
+        }
+
+
+def lose(write: Write, session: Row) -> None:
+    write.put(SESSIONS, {"status": "lost", "ended_at_ms": write.now_ms}, over=session)
+    expired = _end_leases(write, session["id"], "expired")
+    write.log("session-lost", {"session_id": session["id"], "lease_ids": expired})
+
+
+def _end_leases(write: Write, session_id: str, status: str) -> list[str]:
+    return _ids([leases.end(write, lease, status) for lease in leases.held_by(write, session_id)])
+
+
+def _ids(rows: list[Row]) -> list[str]:
+    return sorted(row["id"] for row in rows)

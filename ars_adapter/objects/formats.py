@@ -1,0 +1,156 @@
+"""What is inside the objects. Every reader here checks what it reads, and names what fails.
+
+Epochs, manifests and the first line of a tail are sealed: they carry their own hash. Everything
+else is vouched for by a hash in one of those, or in a row.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import msgspec
+
+from ars_adapter.errors import FormatTooNew, ObjectDamaged
+from ars_adapter.migrations import schema_version
+from ars_adapter.objects.layout import MANIFEST, Layout, SnapshotId, Tail
+from ars_adapter.policy import Digest
+from ars_adapter.tables import Row
+
+VERSION = 1
+
+Document = dict[str, Any]
+
+_ROWS = msgspec.json.Decoder(Document)
+
+
+class Manifest(NamedTuple):
+    snapshot: SnapshotId
+    tables: dict[str, Digest]
+    sha256: str
+
+
+def sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def digest(pieces: Iterable[bytes]) -> Digest:
+    lines, hashed = 0, hashlib.sha256()
+    for piece in pieces:
+        lines += piece.count(b"\n")
+        hashed.update(piece)
+    return Digest(lines, hashed.hexdigest())
+
+
+def read_verified(objects: Layout, key: str, expected_sha256: str) -> bytes:
+    data = objects.get(key)
+    if sha256(data) != expected_sha256:
+        raise ObjectDamaged(key)
+    return data
+
+
+def epoch_object(objects: Layout, epoch: int, store_id: str, base_seq: int) -> bytes:
+    return _seal(objects, kind="epoch", epoch=epoch, store_id=store_id, base_seq=base_seq)
+
+
+def read_epoch(objects: Layout, epoch: int) -> Document:
+    key = objects.epoch_key(epoch)
+    return _unseal(objects, key, objects.get(key), kind="epoch", epoch=epoch)
+
+
+def tail_object(objects: Layout, tail: Tail, changes: list[bytes]) -> bytes:
+    lines = b"\n".join(changes) + b"\n"
+    header = _seal(
+        objects,
+        kind="changes",
+        schema_version=schema_version(),
+        lines_sha256=sha256(lines),
+        **tail._asdict(),
+    )
+    return header + lines
+
+
+def read_tail(objects: Layout, tail: Tail) -> list[bytes]:
+    """One change for each seq of the tail."""
+    key = objects.tail_key(tail)
+    header, _, lines = objects.get(key).partition(b"\n")
+    document = _unseal(objects, key, header + b"\n", kind="changes", **tail._asdict())
+    if sha256(lines) != document["lines_sha256"]:
+        raise ObjectDamaged(key)
+    return lines.split(b"\n")[:-1]
+
+
+def manifest_object(objects: Layout, snapshot: SnapshotId, tables: dict[str, Digest]) -> bytes:
+    return _seal(
+        objects,
+        kind="full",
+        schema_version=schema_version(),
+        counts={name: table.rows for name, table in tables.items()},
+        hashes={name: table.sha256 for name, table in tables.items()},
+        **snapshot._asdict(),
+    )
+
+
+def read_manifest(objects: Layout, snapshot: SnapshotId) -> Manifest:
+    key = objects.snapshot_key(snapshot, MANIFEST)
+    data = objects.get(key)
+    document = _unseal(objects, key, data, kind="full", **snapshot._asdict())
+    counts, hashes = document["counts"], document["hashes"]
+    tables = {name: Digest(count, hashes[name]) for name, count in counts.items()}
+    return Manifest(snapshot, tables, sha256(data))
+
+
+def read_table(objects: Layout, manifest: Manifest, name: str) -> Iterator[bytes]:
+    """A snapshot's file in pieces. Until the last has been taken, none is known to be sound."""
+    key = objects.table_key(manifest.snapshot, name)
+    hashed = hashlib.sha256()
+    for piece in objects.store.read(key):
+        hashed.update(piece)
+        yield piece
+    if hashed.hexdigest() != manifest.tables[name].sha256:
+        raise ObjectDamaged(key)
+
+
+def check_table(objects: Layout, manifest: Manifest, name: str) -> None:
+    for _ in read_table(objects, manifest, name):
+        pass
+
+
+def decode_rows(lines: bytes) -> list[Row]:
+    return _ROWS.decode_lines(lines)
+
+
+def read_segment(objects: Layout, segment: Row) -> list[Row]:
+    """The rows that a row of `archived_log_segments` stands for, in the order of their keys."""
+    if segment["version"] > VERSION:
+        raise FormatTooNew(f"object {segment['ref']}", segment["version"], VERSION)
+    return decode_rows(read_verified(objects, segment["ref"], segment["sha256"]))
+
+
+def _seal(objects: Layout, **fields: Any) -> bytes:
+    return _sealed({"version": VERSION, "account": objects.account, **fields})
+
+
+def _sealed(document: Document) -> bytes:
+    def canonical(value: Document) -> bytes:
+        return json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
+
+    return canonical({**document, "sha256": sha256(canonical(document))}) + b"\n"
+
+
+def _unseal(objects: Layout, key: str, data: bytes, **expected: Any) -> Document:
+    try:
+        document = _ROWS.decode(data)
+    except (msgspec.DecodeError, UnicodeError):
+        raise ObjectDamaged(key, "is damaged: it is not JSON") from None
+    document.pop("sha256", None)
+    # Every version will be sealed in this way, so that damage is never taken for a newer format.
+    if _sealed(document) != data:
+        raise ObjectDamaged(key)
+    for name, known in (("version", VERSION), ("schema_version", schema_version())):
+        if document.get(name, 0) > known:
+            raise FormatTooNew(f"object {key}", document[name], known)
+    expected["account"] = objects.account
+    if any(document.get(name) != value for name, value in expected.items()):
+        raise ObjectDamaged(key, "is damaged: it holds what belongs under another key")
+    return document

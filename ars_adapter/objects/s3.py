@@ -1,0 +1,104 @@
+"""Objects in S3, R2 or anything else that honours `If-None-Match` on a PUT."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import IO
+
+import obstore.store
+from obstore.exceptions import AlreadyExistsError, BaseError
+
+from ars_adapter.errors import ObjectMissing, ObjectsUnreachable
+from ars_adapter.policy import assert_mirror_off_path
+from reservoir import InvalidRequest
+
+_PIECE_BYTES = 1024 * 1024
+_ROLE_OPT_IN = "ARS_INSTANCE_CREDENTIALS"
+_ERROR_CODE = re.compile(r"<Code>(\w+)</Code>")
+
+
+class S3Store:
+    """Configured by the usual `AWS_*` variables."""
+
+    def __init__(self, bucket: str, prefix: str) -> None:
+        has_keys = os.environ.get("AWS_ACCESS_KEY_ID") and os.environ.get("AWS_SECRET_ACCESS_KEY")
+        # Without keys obstore would ask the cloud's metadata address, which nobody chose.
+        if not has_keys and os.environ.get(_ROLE_OPT_IN, "").lower() not in ("1", "true"):
+            raise InvalidRequest(
+                "s3:// objects need AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
+                f"or {_ROLE_OPT_IN}=true to use the role of the machine or container"
+            )
+        # obstore's own retries last three minutes. A tool may be waiting on a read, and the
+        # alarm comes round again anyway. An upload hears nothing until it has all been sent.
+        self._quick = _client(bucket, prefix, silence=timedelta(seconds=5))
+        self._patient = _client(bucket, prefix, silence=timedelta(minutes=10))
+
+    def read(self, key: str) -> Iterator[bytes]:
+        with _reaching(key):
+            try:
+                found = self._quick.get(key)
+            except FileNotFoundError as error:
+                if "NoSuchBucket" in str(error):
+                    raise
+                raise ObjectMissing(key) from None
+            for piece in found.stream(_PIECE_BYTES):
+                yield bytes(piece)
+
+    def keys(self, prefix: str, after: str = "") -> Iterator[str]:
+        with _reaching(prefix):
+            for page in self._quick.list(prefix, offset=after or None, chunk_size=1000):
+                yield from (entry["path"] for entry in page)
+
+    def create(self, key: str, data: bytes | IO[bytes]) -> bool:
+        assert_mirror_off_path()
+        # A conditional PUT is one request, so obstore would hold the whole file as well.
+        content = data if isinstance(data, bytes) else data.read()
+        client = self._quick if len(content) < _PIECE_BYTES // 4 else self._patient
+        with _reaching(key):
+            try:
+                client.put(key, content, mode="create")
+            except AlreadyExistsError:
+                return False
+        return True
+
+    def delete(self, key: str) -> None:
+        assert_mirror_off_path()
+        with _reaching(key), suppress(FileNotFoundError):
+            self._quick.delete(key)
+
+    def prepare(self) -> None:
+        """Making a bucket is its owner's decision."""
+
+
+def _client(bucket: str, prefix: str, *, silence: timedelta) -> obstore.store.S3Store:
+    try:
+        return obstore.store.S3Store(
+            bucket,
+            prefix=prefix or None,
+            client_options={
+                "connect_timeout": timedelta(seconds=2),
+                "read_timeout": silence,
+                "timeout": timedelta(minutes=30),
+            },
+            retry_config={"max_retries": 2, "retry_timeout": timedelta(seconds=3)},
+        )
+    except (BaseError, ValueError) as error:
+        raise InvalidRequest(f"objects or an AWS_* setting is wrong: {_cause(error)}") from None
+
+
+@contextmanager
+def _reaching(key: str) -> Iterator[None]:
+    try:
+        yield
+    except (BaseError, OSError) as error:
+        raise ObjectsUnreachable(key, _cause(error)) from None
+
+
+def _cause(error: Exception) -> str:
+    """One line, without the server's reply: that can echo the key and the signed headers."""
+    text = str(error)
+    summary = text.partition("\n")[0].partition("<")[0].rstrip(": ")
+    code = _ERROR_CODE.search(text)
+    return f"{summary} ({code[1]})" if code else summary

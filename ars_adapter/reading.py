@@ -1,0 +1,123 @@
+"""Records wherever they are: in the database, staged in the outbox, or in the object store.
+
+Each read takes what it needs from one view of the database and leaves that view before it
+fetches an object, so a slow bucket never holds back a checkpoint.
+"""
+
+from bisect import bisect_left, bisect_right
+from functools import lru_cache
+from operator import itemgetter
+from typing import NamedTuple
+
+from ars_adapter.errors import ObjectDamaged, ObjectsFailed
+from ars_adapter.objects.formats import read_segment, read_verified, sha256
+from ars_adapter.objects.layout import Layout
+from ars_adapter.tables import RUNS, SEEDS, SEGMENTS, Row, Table, find, select
+from ars_adapter.values import Omitted
+from reservoir import Reservoir
+
+MAX_PAGE_BYTES = 16 * 1024 * 1024
+_MAX_SCANNED_ROWS = 100_000
+
+
+class Page(NamedTuple):
+    rows: list[Row]
+    next_after: str | int | None  # None when nothing follows
+
+
+class Records:
+    def __init__(self, reservoir: Reservoir, objects: Layout) -> None:
+        self._reservoir = reservoir
+        self._objects = objects
+        # Paging through a segment would otherwise fetch it once for each page.
+        self._cached = lru_cache(maxsize=2)(self._fetch_segment)
+
+    def forget(self) -> None:
+        self._cached.cache_clear()
+
+    def body(self, row: Row, name: str) -> bytes:
+        return self.blob(row[f"{name}_ref"], row[f"{name}_sha256"])
+
+    def body_if_sound(self, row: Row, name: str) -> bytes:
+        """A loader for lists, where one body that is gone for good must not hide the rest."""
+        try:
+            return self.body(row, name)
+        except ObjectDamaged as error:
+            raise Omitted(error.detail) from error
+
+    def blob(self, ref: str, digest: str) -> bytes:
+        with self._reservoir.read() as db:
+            sql = "SELECT first_seq, chunks FROM staged_bodies WHERE sha256 = ?"
+            staged = db.execute(sql, (digest,)).fetchall()
+        for first_seq, chunks in staged:
+            events = self._reservoir.events(after=first_seq - 1, limit=chunks)
+            body = b"".join(event.body for event in events)
+            if sha256(body) == digest:
+                return body
+            # The mirror has just acknowledged the chunks, so the object is there.
+        return read_verified(self._objects, ref, digest)
+
+    def find(self, table: Table, key: str) -> Row | None:
+        archive = RUNS if table is SEEDS else table
+        with self._reservoir.read() as db:
+            if (row := find(db, table, key)) or not archive.ended:
+                return row
+            covering = "WHERE table_name = ?1 AND last_key >= ?2 AND first_key <= ?2"
+            segments = select(db, SEGMENTS, covering, archive.name, key)
+        for segment in segments:
+            rows = self._segment(segment)
+            at = bisect_left(rows, key, key=itemgetter(archive.key))
+            if at < len(rows) and rows[at][archive.key] == key:
+                return rows[at].get("seed") if table is SEEDS else rows[at]
+        return None
+
+    def page(self, table: Table, after: str | int, limit: int, filters: Row) -> Page:
+        """The rows past a key, resident and rotated alike, in the order of their keys."""
+        key = itemgetter(table.key)
+        matching = "".join(f" AND {column} = ?" for column in filters)
+        clauses = f"WHERE {table.key} > ?{matching} ORDER BY {table.key} LIMIT ?"
+        segments = []
+        with self._reservoir.read() as db:
+            rows = select(db, table, clauses, after, *filters.values(), limit + 1)
+            if table.ended and filters.get("status") not in ("open", "active", "running"):
+                later = "WHERE table_name = ? AND last_key > ? ORDER BY first_key"
+                segments = select(db, SEGMENTS, later, table.name, after)
+        scanned, scanned_through = 0, after
+        for segment in segments:
+            first_key = segment["first_key"]
+            if len(rows) >= limit and key(rows[limit - 1]) < first_key:
+                return _cut(table, rows, limit, key(rows[limit - 1]))
+            if scanned >= _MAX_SCANNED_ROWS:
+                # A filter that matches little gives a short page rather than read every segment.
+                rows = [row for row in rows if key(row) <= scanned_through]
+                return _cut(table, rows, limit, scanned_through)
+            archived = self._segment(segment)
+            past = archived[bisect_right(archived, after, key=key) :]
+            if filters:
+                past = [row for row in past if filters.items() <= row.items()]
+            rows = sorted(rows + past[: limit + 1], key=key)[: limit + 1]
+            if first_key > after:
+                scanned, scanned_through = scanned + len(archived), first_key
+        return _cut(table, rows, limit, None)
+
+    def _segment(self, segment: Row) -> list[Row]:
+        try:
+            return self._cached(segment["ref"], segment["sha256"], segment["version"])
+        except ObjectsFailed as error:
+            keys = f"{segment['first_key']!r} to {segment['last_key']!r}"
+            error.concerning(f"rotated {segment['table_name']} from {keys} cannot be read now")
+            raise
+
+    def _fetch_segment(self, ref: str, digest: str, version: int) -> list[Row]:
+        return read_segment(self._objects, {"ref": ref, "sha256": digest, "version": version})
+
+
+def _cut(table: Table, rows: list[Row], limit: int, next_after: str | int | None) -> Page:
+    """Keep to the limit and to the page's bytes, but give at least one row."""
+    fields = [name for name, body in table.bodies.items() if not body.always_offloaded]
+    total_bytes = 0
+    for count, row in enumerate(rows):
+        total_bytes += sum(row.get(f"{name}_bytes") or len(row.get(name, "")) for name in fields)
+        if count == limit or (count and total_bytes > MAX_PAGE_BYTES):
+            return Page(rows[:count], rows[count - 1][table.key])
+    return Page(rows, next_after)

@@ -1,0 +1,116 @@
+"""Building a database from objects, in bounded memory: the part that restore and verify share."""
+
+import errno
+import fcntl
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from ars_adapter import changes
+from ars_adapter.account import OUTBOX_RETENTION, OWNER, prepare_database
+from ars_adapter.errors import ObjectDamaged
+from ars_adapter.history import Plan, Step
+from ars_adapter.objects.formats import Manifest, decode_rows, read_table, read_tail
+from ars_adapter.objects.layout import MANIFEST, Layout
+from ars_adapter.objects.parallel import in_parallel
+from ars_adapter.progress import Progress
+from ars_adapter.tables import MIRRORED
+from reservoir import Limits, Reservoir, StorageFailed
+
+_BATCH_BYTES = 2 * 1024 * 1024
+_ABANDONED_SECONDS = 60
+
+
+@contextmanager
+def scratch_beside(target: Path) -> Iterator[Path]:
+    """A path for a new database on the target's filesystem, gone afterwards whatever happens."""
+    prefix = f".{target.name}-rebuild-"
+    try:
+        for sibling in target.parent.iterdir():
+            if sibling.name.startswith(prefix):
+                _remove_if_abandoned(sibling)
+        with tempfile.TemporaryDirectory(prefix=prefix, dir=target.parent) as folder:
+            with _locked(Path(folder)):
+                yield Path(folder, "database")
+    except OSError as error:
+        reason = "storage_full" if error.errno == errno.ENOSPC else "storage_io"
+        raise StorageFailed(reason, f"cannot build beside {target}: {error.strerror}") from error
+
+
+@contextmanager
+def rebuilt(
+    objects: Layout, plan: Plan, path: Path, progress: Progress, limits: Limits | None = None
+) -> Iterator[Reservoir]:
+    # Not synced as it grows: it is worth nothing until it is whole, and restore syncs it then.
+    with Reservoir.open(
+        path,
+        owner=OWNER,
+        first_seq=plan.last_seq + 1,
+        limits=limits,
+        retention=OUTBOX_RETENTION,
+        durability="process",
+    ) as reservoir:
+        prepare_database(reservoir, objects.account)
+        if plan.manifest:
+            _load_snapshot(objects, plan.manifest, reservoir, path.parent, progress)
+        _replay_tail(objects, plan.steps, reservoir, progress)
+        yield reservoir
+
+
+def _load_snapshot(
+    objects: Layout, manifest: Manifest, reservoir: Reservoir, folder: Path, progress: Progress
+) -> None:
+    done, total = 0, sum(table.rows for table in manifest.tables.values())
+    for name in manifest.tables:
+        # Through a local file, so that no row is loaded before the whole has passed its hash.
+        with tempfile.TemporaryFile(dir=folder) as file:
+            try:
+                file.writelines(read_table(objects, manifest, name))
+            except ObjectDamaged as error:
+                key = objects.snapshot_key(manifest.snapshot, MANIFEST)
+                error.action = (
+                    f"Put back a good copy, or move {key} aside to use an older snapshot."
+                )
+                raise
+            file.seek(0)
+            while lines := file.readlines(_BATCH_BYTES):
+                with reservoir.transaction(draining=True) as tx:
+                    changes.put_many(tx, MIRRORED[name], decode_rows(b"".join(lines)))
+                done += len(lines)
+                progress("load snapshot", done, total)
+
+
+def _replay_tail(
+    objects: Layout, steps: list[Step], reservoir: Reservoir, progress: Progress
+) -> None:
+    def fetch(step: Step) -> list[bytes]:
+        lines = read_tail(objects, step.tail)
+        return lines[step.first - step.tail.first : step.last - step.tail.first + 1]
+
+    done, total = 0, sum(step.last - step.first + 1 for step in steps)
+    for lines in in_parallel(fetch, steps, width=4):
+        with reservoir.transaction(draining=True) as tx:
+            changes.replay(tx, map(changes.decode, lines))
+        done += len(lines)
+        progress("replay changes", done, total)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    with ExitStack() as stack:
+        descriptor = os.open(folder, os.O_RDONLY)
+        stack.callback(os.close, descriptor)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+
+
+def _remove_if_abandoned(folder: Path) -> None:
+    """A process that was killed leaves its folder behind, but not its lock."""
+    with suppress(BlockingIOError, FileNotFoundError):
+        if folder.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
+            with _locked(folder):
+                shutil.rmtree(folder)

@@ -1,0 +1,121 @@
+"""Getting an account back from its objects alone.
+
+klappy://canon/constraints/ars-bounded-storage#P5
+"""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from ars_adapter import meta
+from ars_adapter.alarm import epochs
+from ars_adapter.history import History, Plan
+from ars_adapter.objects import Location, open_objects
+from ars_adapter.objects.directory import sync_path
+from ars_adapter.objects.layout import Layout
+from ars_adapter.progress import Progress, no_progress
+from ars_adapter.rebuild import rebuilt, scratch_beside
+from ars_adapter.settings import check_account
+from ars_adapter.snapshot_index import record
+from ars_adapter.tables import MIRRORED, ROTATING, scalar
+from reservoir import Limits, Reader, ReservoirError, StorageFailed
+
+# SQLite would replay a stale -wal into the new database, and so corrupt it.
+_COMPANIONS = ("-wal", "-shm", "-journal", "-headroom", "-headroom-wal")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RestoreReport:
+    epoch: int
+    last_seq: int
+    snapshot: str | None
+    rows: dict[str, int]
+    missing_objects: list[str]  # bodies and segments: only the reads that need one will fail
+    warnings: list[str]
+
+
+def restore(
+    path: str | os.PathLike[str],
+    *,
+    account: str,
+    objects: Location,
+    limits: Limits | None = None,
+    progress: Progress = no_progress,
+) -> RestoreReport:
+    """Build the account's database at a path that is free, and fence any store that remains.
+
+    It either succeeds whole or leaves nothing behind.
+    """
+    target = Path(path).absolute()
+    layout = Layout(open_objects(objects), check_account(account))
+    _require_free(target)
+    plan = History(layout).plan()
+    epoch = plan.epoch + 1
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise StorageFailed(
+            "storage_io", f"cannot make {target.parent}: {error.strerror}"
+        ) from error
+    with scratch_beside(target) as scratch:
+        with rebuilt(layout, plan, scratch, progress, limits) as reservoir:
+            with reservoir.transaction(draining=True) as tx:
+                meta.write(tx, epoch=epoch, base_seq=plan.last_seq, watermark=plan.last_seq)
+                if plan.manifest:
+                    record(tx, plan.manifest)
+                    meta.write(tx, collected_seq=plan.manifest.snapshot.seq_high)
+            with reservoir.read() as db:
+                store_id = meta.read(db)["store_id"]
+                rows = {name: scalar(db, f"SELECT count(*) FROM {name}") for name in MIRRORED}
+                referenced = _referenced(db)
+        missing = _absent(layout, referenced, progress)
+        sync_path(scratch)
+        _require_free(target)
+        _take_over(layout, plan, store_id)
+        _install(scratch, target)
+    return RestoreReport(
+        epoch=epoch,
+        last_seq=plan.last_seq,
+        snapshot=str(plan.manifest.snapshot) if plan.manifest else None,
+        rows=rows,
+        missing_objects=missing,
+        warnings=plan.warnings,
+    )
+
+
+def _require_free(target: Path) -> None:
+    if os.path.lexists(target):
+        detail = f"{target} exists, and a restore never overwrites; move it aside first"
+        raise ReservoirError("conflict", detail)
+
+
+def _referenced(db: Reader) -> set[str]:
+    return {ref for (ref,) in db.execute("SELECT ref FROM blob_refs")}
+
+
+def _absent(objects: Layout, referenced: set[str], progress: Progress) -> list[str]:
+    """By listing, which takes a call for each thousand objects and fetches none."""
+    total = len(referenced)
+    for prefix in (objects.blob_key(""), *map(objects.segment_prefix, ROTATING)):
+        if referenced:
+            referenced.difference_update(objects.store.keys(prefix))
+            progress("find bodies", total - len(referenced), total)
+    return sorted(referenced)
+
+
+def _take_over(objects: Layout, plan: Plan, store_id: str) -> None:
+    """Claim the next epoch. Only now, so that a restore that fails fences nobody."""
+    latest = History(objects).plan()
+    if (latest.epoch, latest.last_seq) != (plan.epoch, plan.last_seq):
+        detail = "another store wrote to the account during the restore; stop it and try again"
+        raise ReservoirError("conflict", detail)
+    if not epochs.claim(objects, plan.epoch + 1, store_id, plan.last_seq):
+        raise ReservoirError("conflict", "another restore of the account finished first")
+
+
+def _install(scratch: Path, target: Path) -> None:
+    for suffix in _COMPANIONS:
+        Path(f"{target}{suffix}").unlink(missing_ok=True)
+    sync_path(target.parent)
+    os.link(scratch, target)  # Unlike a rename, this never replaces.
+    sync_path(target.parent)

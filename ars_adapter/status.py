@@ -1,0 +1,63 @@
+"""What a store reports about itself."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ars_adapter import meta
+from ars_adapter.account import Account
+from ars_adapter.snapshot_index import overdue_seconds, recorded
+from ars_adapter.tables import ROTATING
+from reservoir import Snapshot
+
+
+@dataclass(frozen=True, kw_only=True)
+class ArsStatus:
+    """It touches no object, and its cost does not depend on the data. Times are Unix seconds."""
+
+    account: str
+    epoch: int  # 0 until the first pass with something to mirror
+    fenced: str | None  # why the store takes no writes
+    watermark: int
+    mirror_lag_events: int
+    mirror_lag_seconds: float
+    last_alarm_success_at: float | None
+    last_full_snapshot_at: float | None
+    snapshot_overdue_seconds: float  # 0 while nothing has changed since the last one
+    last_verify_success_at: float | None
+    # By table, the rows that count against the resident window: the log, and what has ended.
+    resident_rows: dict[str, int]
+    resident_bytes: dict[str, int]
+    outbox: Snapshot
+
+    def as_dict(self) -> dict[str, Any]:
+        """The same figures as plain JSON values."""
+        return asdict(self)
+
+
+def status_of(account: Account, alarm_succeeded_at_ms: int | None) -> ArsStatus:
+    with account.reservoir.read() as db:
+        known, newest = meta.read(db), max(recorded(db), default=None)
+        overdue = overdue_seconds(db, account.now_ms(), account.settings.snapshot_interval_seconds)
+        sql = "SELECT table_name, rows, bytes FROM resident_totals"
+        totals = {name: (rows, size) for name, rows, size in db.execute(sql)}
+    outbox = account.reservoir.snapshot()
+    alarm_ms = max(alarm_succeeded_at_ms or 0, known.get("alarm_succeeded_at_ms", 0))
+    return ArsStatus(
+        account=known["account"],
+        epoch=known["epoch"],
+        fenced=known.get("fenced"),
+        watermark=known["watermark"],
+        mirror_lag_events=outbox.pending_rows,
+        mirror_lag_seconds=outbox.oldest_pending_seconds or 0.0,
+        last_alarm_success_at=_seconds(alarm_ms),
+        last_full_snapshot_at=_seconds(newest.taken_at_ms if newest else None),
+        snapshot_overdue_seconds=overdue or 0.0,
+        last_verify_success_at=_seconds(known.get("verify_succeeded_at_ms")),
+        resident_rows={table.name: totals[table.name][0] for table in ROTATING},
+        resident_bytes={table.name: totals[table.name][1] for table in ROTATING},
+        outbox=outbox,
+    )
+
+
+def _seconds(milliseconds: int | None) -> float | None:
+    return milliseconds / 1000 if milliseconds else None

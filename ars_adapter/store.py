@@ -1,0 +1,141 @@
+"""One account's store, as its users see it."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from ars_adapter import tools
+from ars_adapter.account import OUTBOX_RETENTION, OWNER, Account
+from ars_adapter.alarm import Alarm, AlarmReport
+from ars_adapter.alarm.epochs import ALREADY_USED
+from ars_adapter.errors import Fenced, ObjectsUnreachable
+from ars_adapter.nouns.board import Board, Workstreams
+from ars_adapter.nouns.driver import DriverFlights, DriverKv
+from ars_adapter.nouns.leases import Leases
+from ars_adapter.nouns.log import Log
+from ars_adapter.nouns.members import Members
+from ars_adapter.nouns.runs import Runs
+from ars_adapter.nouns.sessions import Sessions
+from ars_adapter.objects import Location, open_objects
+from ars_adapter.objects.layout import Layout
+from ars_adapter.policy import MAX_ROW_BYTES
+from ars_adapter.progress import Progress, no_progress
+from ars_adapter.settings import ArsSettings, ResidentWindow, check_account
+from ars_adapter.status import ArsStatus, status_of
+from ars_adapter.verifying import VerifyReport, verify
+from reservoir import Clock, InvalidRequest, Limits, Reservoir, ReservoirClosed, StorageFailed
+
+log = logging.getLogger(__name__)
+
+_PROBE_SECONDS = 2.0
+
+
+class ArsStore:
+    """Safe to share between threads. Nothing reaches the objects until `alarm` is called."""
+
+    def __init__(self, account: Account) -> None:
+        """Use `ArsStore.open`."""
+        self._account = account
+        self._alarm = Alarm(account)
+        self.sessions = Sessions(account)
+        self.leases = Leases(account)
+        self.board = Board(account)
+        self.workstreams = Workstreams(account)
+        self.runs = Runs(account)
+        self.log = Log(account)
+        self.members = Members(account)
+        self.driver_flights = DriverFlights(account)
+        self.driver_kv = DriverKv(account)
+
+    @classmethod
+    def open(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        account: str,
+        objects: Location,
+        retention: ResidentWindow | None = None,
+        limits: Limits | None = None,
+        settings: ArsSettings | None = None,
+        create: bool = True,
+        clock: Clock = time,
+    ) -> Self:
+        """Open the account's database, or make it. This works while the objects are down.
+
+        `limits` bound the changes that are not mirrored yet, and are stored in the file.
+        """
+        layout = Layout(open_objects(objects), check_account(account))
+        if retention is not None and not isinstance(retention, ResidentWindow):
+            raise InvalidRequest("retention must be a ResidentWindow")
+        if limits and limits.max_event_bytes is not None and limits.max_event_bytes < MAX_ROW_BYTES:
+            raise InvalidRequest(f"max_event_bytes must be at least {MAX_ROW_BYTES}, the row cap")
+        file = Path(path).absolute()
+        if create and not file.exists() and _is_seen_to_be_used(layout):
+            raise Fenced(ALREADY_USED)
+        reservoir = Reservoir.open(
+            file, owner=OWNER, limits=limits, retention=OUTBOX_RETENTION, create=create, clock=clock
+        )
+        try:
+            window = retention or ResidentWindow()
+            return cls(Account(file, reservoir, layout, window, settings or ArsSettings(), clock))
+        except BaseException:
+            reservoir.close()
+            raise
+
+    def call(self, tool: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """Run a tool by its name in `TOOLS`."""
+        return tools.call(self._account, tool, arguments)
+
+    def alarm(self, *, full: bool = False, progress: Progress = no_progress) -> AlarmReport:
+        """One pass of expiry, mirror, rotation, snapshot and collection. It is safe to repeat.
+
+        `full` takes a snapshot now, and starts afresh in objects that have lost this store's own.
+        """
+        return self._alarm.run(progress, full=full)
+
+    def verify(self, *, progress: Progress = no_progress) -> VerifyReport:
+        """Mirror what is pending, check every object, and compare a trial restore with the store."""
+        return verify(self._account, self._alarm, progress)
+
+    def status(self) -> ArsStatus:
+        return status_of(self._account, self._alarm.succeeded_at_ms)
+
+    def close(self) -> None:
+        """Changes that are not mirrored yet stay in the file, for the next alarm."""
+        try:
+            with suppress(ReservoirClosed):
+                self._account.save_pause()
+        except StorageFailed as error:
+            log.warning("could not record since when writes have been refused: %s", error)
+        finally:
+            self._account.reservoir.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _is_seen_to_be_used(objects: Layout) -> bool:
+    """Whether the account has objects, if the store says so promptly.
+
+    A new store opens all the same when it does not: its first alarm asks again before it writes
+    any object, and fences it if the answer is yes.
+    """
+    used = threading.Event()
+
+    def probe() -> None:
+        with suppress(ObjectsUnreachable):
+            if objects.is_used():
+                used.set()
+
+    thread = threading.Thread(target=probe, name="ars-probe", daemon=True)
+    thread.start()
+    thread.join(_PROBE_SECONDS)
+    return used.is_set()

@@ -1,0 +1,172 @@
+"""What each table is, for the code that treats them all alike. The DDL is in `migrations`."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from reservoir import Reader, Transaction
+
+Row = dict[str, Any]
+"""A row as it is stored, by column. A NULL column is left out."""
+
+Database = Reader | Transaction
+
+_ROWS_PER_PAGE = 250  # 16 MB, if every row is at the cap
+
+
+class Body(NamedTuple):
+    """A field of any size. Past the row cap it becomes `*_ref`, `*_bytes` and `*_sha256`."""
+
+    is_text: bool = False  # otherwise any JSON value
+    always_offloaded: bool = False  # such a field has no inline column
+
+
+TEXT, JSON = Body(is_text=True), Body()
+POINTER = ("ref", "bytes", "sha256")
+_RECORD = {"provenance": JSON, "extra": JSON}
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    name: str
+    plain: tuple[str, ...]  # the primary key comes first
+    bodies: Mapping[str, Body] = field(default_factory=dict)
+    noun: str | None = None  # None for an index
+    ended: str | None = None  # the column that says since when a row may rotate
+
+    @property
+    def key(self) -> str:
+        return self.plain[0]
+
+    @cached_property
+    def columns(self) -> tuple[str, ...]:
+        inline = [name for name, body in self.bodies.items() if not body.always_offloaded]
+        pointers = [f"{name}_{part}" for name in self.bodies for part in POINTER]
+        return (*self.plain, *inline, *pointers)
+
+    @cached_property
+    def as_json(self) -> str:
+        """SQL for a row as a JSON object without its NULLs, so that Python sees no single rows."""
+        pairs = ", ".join(f"'{column}', {self.name}.{column}" for column in self.columns)
+        return f"json_patch('{{}}', json_object({pairs}))"
+
+
+def _record(name: str, noun: str, plain: str, *, ended: str | None = None, **bodies: Body) -> Table:
+    return Table(name, tuple(plain.split()), {**bodies, **_RECORD}, noun, ended)
+
+
+SESSIONS = _record(
+    "sessions",
+    "session",
+    "id role class status started_at_ms heartbeat_at_ms deadline_ms ended_at_ms",
+    ended="ended_at_ms",
+    note=TEXT,
+    debrief=JSON,
+)
+LEASES = _record(
+    "leases",
+    "lease",
+    "id item_id session_id status ttl_ms claimed_at_ms deadline_ms ended_at_ms",
+    ended="ended_at_ms",
+)
+BOARD_ITEMS = _record(
+    "board_items",
+    "board_item",
+    "id status priority workstream created_at_ms updated_at_ms",
+    title=TEXT,
+    notes=TEXT,
+)
+WORKSTREAMS = _record(
+    "workstreams",
+    "workstream",
+    "id status priority workstream created_at_ms updated_at_ms",
+    title=TEXT,
+    notes=TEXT,
+)
+LOG_ENTRIES = _record(
+    "log_entries", "log_entry", "seq at_ms type data_rest", ended="at_ms", data=JSON
+)
+RUNS = _record(
+    "runs",
+    "run",
+    "id session_id item_id status started_at_ms deadline_ms ended_at_ms result_summary",
+    ended="ended_at_ms",
+    result=Body(always_offloaded=True),
+)
+SEEDS = _record(
+    "seeds",
+    "seed",
+    "run_id created_at_ms prompt_preview",
+    prompt=Body(is_text=True, always_offloaded=True),
+)
+MEMBERS = _record("members", "member", "id name role created_at_ms updated_at_ms", data=JSON)
+DRIVER_FLIGHTS = _record(
+    "driver_flights", "driver_flight", "id status created_at_ms updated_at_ms", data=JSON
+)
+DRIVER_KV = _record("driver_kv", "driver_kv", "key created_at_ms updated_at_ms", value=JSON)
+
+BLOB_REFS = Table(
+    "blob_refs", ("id", "owner_table", "owner_id", "ref", "bytes", "sha256", "digest")
+)
+SEGMENTS = Table(
+    "archived_log_segments",
+    (
+        *("ref", "table_name", "from_seq", "to_seq", "first_key", "last_key"),
+        *("row_count", "bytes", "sha256", "version", "archived_at_ms"),
+    ),
+)
+IDEMPOTENCY_KEYS = Table(
+    "idempotency_keys", ("id", "key", "request_sha256", "at_ms"), {"reply": JSON}
+)
+LEASE_CLOCK = Table("lease_clock", ("id", "paused_ms", "resumed_at_ms"))
+
+MIRRORED = {
+    table.name: table
+    for table in (
+        *(SESSIONS, LEASES, BOARD_ITEMS, WORKSTREAMS, LOG_ENTRIES, RUNS, SEEDS, MEMBERS),
+        *(DRIVER_FLIGHTS, DRIVER_KV, BLOB_REFS, SEGMENTS, IDEMPOTENCY_KEYS, LEASE_CLOCK),
+    )
+}
+ROTATING = tuple(table for table in MIRRORED.values() if table.ended)
+
+# These describe one database file rather than the account, so a restore builds them anew.
+LOCAL = ("schema_meta", "mirror_snapshots", "staged_bodies", "resident_totals")
+
+
+def select(db: Database, table: Table, clauses: str, *params: Any) -> list[Row]:
+    found = db.execute(f"SELECT {', '.join(table.columns)} FROM {table.name} {clauses}", params)
+    return [as_row(table, values) for values in found]
+
+
+def as_row(table: Table, values: tuple[Any, ...]) -> Row:
+    pairs = zip(table.columns, values, strict=True)
+    return {column: value for column, value in pairs if value is not None}
+
+
+def find(db: Database, table: Table, key: str | int) -> Row | None:
+    rows = select(db, table, f"WHERE {table.key} = ?", key)
+    return rows[0] if rows else None
+
+
+def scalar(db: Database, sql: str, *params: Any) -> Any:
+    """The first column of the first row, or None."""
+    rows = db.execute(sql, params).fetchall()
+    return rows[0][0] if rows else None
+
+
+def dump(db: Database, table: Table) -> Iterator[bytes]:
+    """The table as JSON Lines in the order of its keys, a page at a time."""
+    where = ""
+    after: tuple[Any, ...] = ()
+    while True:
+        [(lines, last_key)] = db.execute(
+            f"""SELECT CAST(group_concat(line, char(10) ORDER BY id) AS BLOB), max(id)
+            FROM (SELECT {table.as_json} AS line, {table.key} AS id FROM {table.name} {where}
+                  ORDER BY {table.key} LIMIT {_ROWS_PER_PAGE})""",
+            after,
+        ).fetchall()
+        if lines is None:
+            return
+        yield lines + b"\n"
+        where, after = f"WHERE {table.key} > ?", (last_key,)

@@ -1,0 +1,81 @@
+"""Between stored rows and what callers give and get."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from ars_adapter.tables import LEASES, RUNS, SESSIONS, Row, Table
+from reservoir import InvalidRequest
+
+Reply = dict[str, Any]
+
+MAX_DEPTH = 100
+PREVIEW_CHARACTERS = 200
+
+_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+_ID_NAMES = {SESSIONS: "session_id", LEASES: "lease_id", RUNS: "run_id"}
+
+
+class Omitted(Exception):
+    """Raised by a body's loader to leave that field out of a reply, for the reason given."""
+
+
+def to_json(value: Any) -> str:
+    return _ENCODER.encode(value)
+
+
+def check_value(field: str, value: Any) -> None:
+    """Refuse what JSON in UTF-8 could not give back as it was given."""
+    try:
+        text = value if isinstance(value, str) else to_json(value)
+        if not text.isascii():
+            text.encode()
+    except UnicodeEncodeError:
+        raise InvalidRequest(f"{field}: holds a lone surrogate, which is not text") from None
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequest(f"{field}: is not a JSON value ({error})") from None
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        objects = [item for item in level if isinstance(item, dict)]
+        arrays = [item for item in level if isinstance(item, list | tuple)]
+        if not objects and not arrays:
+            return
+        if not all(isinstance(key, str) for item in objects for key in item):
+            raise InvalidRequest(f"{field}: the keys of an object must be strings")
+        level = [inner for item in objects for inner in item.values()]
+        level += [inner for item in arrays for inner in item]
+    raise InvalidRequest(f"{field}: is nested more than {MAX_DEPTH} levels deep")
+
+
+def present(table: Table, row: Row, load: Callable[[Row, str], bytes], paused_ms: int) -> Reply:
+    """A record as tools return it. Bodies that are large by type are only described."""
+    reply: Reply = {}
+    for column in table.plain:
+        value = row.get(column)
+        if column == "deadline_ms":
+            ended = "ended_at_ms" in row or value is None
+            reply["expires_at"] = None if ended else (row[column] + paused_ms) / 1000
+        elif column.endswith("_ms"):
+            name = "ttl_seconds" if column == "ttl_ms" else column.removesuffix("_ms")
+            reply[name] = None if value is None else value / 1000
+        elif column != "data_rest":
+            reply[_ID_NAMES.get(table, "id") if column == "id" else column] = value
+    for name, body in table.bodies.items():
+        if body.always_offloaded:
+            reply[f"{name}_bytes"] = row.get(f"{name}_bytes")
+            reply[f"{name}_sha256"] = row.get(f"{name}_sha256")
+        elif name != "extra" or "extra" in row or "extra_ref" in row:
+            try:
+                reply[name] = field_value(table, row, name, load)
+            except Omitted as reason:
+                reply.setdefault("omitted", {})[name] = str(reason)
+    return reply
+
+
+def field_value(table: Table, row: Row, name: str, load: Callable[[Row, str], bytes]) -> Any:
+    text = load(row, name).decode() if f"{name}_ref" in row else row.get(name)
+    if text is None or table.bodies[name].is_text:
+        return text
+    if name == "data" and "data_rest" in row:
+        return {**json.loads(row["data_rest"]), "prompt": text}
+    return json.loads(text)
