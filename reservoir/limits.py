@@ -103,6 +103,11 @@ class Settings:
         return replace(self, limits=limits, retention=retention)
 
 
+def lifetime(retention: float | timedelta | None) -> float:
+    """One of `Retention`'s ages in seconds, infinite if it is off."""
+    return math.inf if retention is None else checked_seconds("retention", retention)
+
+
 def resume_bytes(limits: Limits) -> int | None:
     """The free space at which a tripped reserve reopens."""
     if limits.reserve_bytes is None:

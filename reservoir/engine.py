@@ -1,0 +1,254 @@
+"""One open reservoir, as both facades use it: who may write, in what order, and what is counted."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from copy import copy
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import Any, TypeVar
+
+from reservoir import forks, report
+from reservoir.commit import GroupCommit
+from reservoir.errors import (
+    CapacityRefused,
+    InvalidRequest,
+    ReservoirClosed,
+    ReservoirError,
+    StorageFailed,
+)
+from reservoir.limits import Limits
+from reservoir.maintenance import Maintenance
+from reservoir.measure import Batch
+from reservoir.snapshot import Snapshot
+from reservoir.storage import dead_letters, ingest, inspection
+from reservoir.storage.database import BUSY_SECONDS
+from reservoir.storage.faults import translated
+from reservoir.storage.opening import Options
+from reservoir.storage.store import Store
+from reservoir.storage.work import View, Write
+from reservoir.tally import Tally
+from reservoir.waiting import Listeners
+
+T = TypeVar("T")
+
+Request = Batch | Callable[[Write], Any]
+"""Events to append, or work that drains. Work that raises a refusal leaves the file sound."""
+
+# Trying the members of a group one by one would only repeat the wait, or risk a second copy.
+_SHARED_FATES = ("storage_busy", "outcome_unknown")
+
+
+class Engine:
+    def __init__(self, path: str | os.PathLike[str], options: Options) -> None:
+        with translated():
+            file = Path(path).resolve()
+        forks.check_openable(file)
+        self.clock = options.clock
+        self.tally = Tally()
+        self.listeners = Listeners()
+        self.group: GroupCommit[Request] = GroupCommit(self._commit)
+        self._options = options
+        self._closed = self._forked = False
+        with forks.no_fork():
+            self.store = Store(file, options)
+            self.maintenance = Maintenance(self.store, self.tally, self.turn, self.committed)
+            forks.watch(self)
+        try:
+            if not options.read_only:
+                self.maintenance.start(in_background=options.auto_maintain)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def limits(self) -> Limits:
+        """As last read from the file."""
+        return self.store.settings.limits
+
+    def perform(self, request: Request) -> Any:
+        """Return once the request is on disk, or raise."""
+        return result(self.perform_all((request,))[0])
+
+    def perform_all(self, requests: Sequence[Request]) -> list[Any]:
+        """A result or an exception for each."""
+        try:
+            self.check_writable()
+            return self.group.submit(requests)
+        except ReservoirError as error:
+            return [self._told(error, shuts=False) for _ in requests]
+
+    @contextmanager
+    def turn(self, wait_seconds: float = BUSY_SECONDS) -> Iterator[None]:
+        """The writing connection to oneself."""
+        self._check_open()
+        with self.group.turn(wait_seconds):
+            self._check_open()
+            yield
+
+    def committed(self, write: Write) -> None:
+        self.tally.committed(write)
+        if write.changed:
+            self.listeners.notify()
+
+    @contextmanager
+    def view(self) -> Iterator[View]:
+        self._check_open()
+        with self.store.read() as view:
+            yield view
+
+    def look(self, work: Callable[[View], T]) -> T:
+        try:
+            with self.view() as view, translated():
+                return work(view)
+        except StorageFailed as error:
+            self.tally.failed(error, shuts=error.reason == "storage_corrupt")
+            raise
+
+    def snapshot(self) -> Snapshot:
+        return self.look(lambda view: report.snapshot(view, self.store, self.tally))
+
+    def redrive(self, seqs: list[int] | None) -> int:
+        if seqs is None:
+            return self._in_steps(dead_letters.redrive_next)
+        return int(self.perform(lambda write: dead_letters.redrive(write, seqs)))
+
+    def purge(self, seqs: list[int] | None) -> int:
+        if seqs is None:
+            return self._in_steps(dead_letters.purge_next)
+        return int(self.perform(lambda write: dead_letters.purge(write, seqs)))
+
+    def check(self) -> list[str]:
+        return self.look(inspection.check)
+
+    def backup(self, destination: str | os.PathLike[str]) -> None:
+        # Not `look`: a full or failing destination says nothing about the reservoir's own disk.
+        with self.view() as view, translated():
+            inspection.backup(view, Path(destination).absolute())
+
+    def maintain(self) -> bool:
+        self._check_not_read_only()
+        return self.maintenance.step()
+
+    def check_writable(self) -> None:
+        self._check_not_read_only()
+        if (owner := self.store.settings.owner) != self._options.owner:
+            raise ReservoirError(
+                "forbidden", f"this is the outbox of {owner!r}; others may only look"
+            )
+
+    def close(self) -> None:
+        """Whatever is already waiting for the turn is answered first."""
+        if self._forked or self._closed:
+            return
+        with self.group.turn(-1):
+            if not self._closed:
+                self._closed = True
+                self.maintenance.stop()
+                self.store.close()
+        self.listeners.notify()
+
+    def pause_for_fork(self, stack: ExitStack, wait_seconds: float) -> bool:
+        """Keep this process's threads out of SQLite. Returns whether the writer is idle."""
+        if self._closed or self._forked:
+            return True
+        try:
+            stack.enter_context(self.group.turn(wait_seconds))
+        except ReservoirError:
+            return False
+        stack.enter_context(self.store.readers.paused(wait_seconds))
+        return True
+
+    def disown_after_fork(self, writer_was_idle: bool) -> None:
+        if not self._closed and not self._forked:
+            self._forked = True
+            readers, reading = self.store.readers.disown()
+            idle = writer_was_idle and not reading
+            forks.dispose(self.store.path, [*readers, self.store.db], idle=idle)
+
+    def check_not_forked(self) -> None:
+        if self._forked:
+            raise InvalidRequest("this reservoir was opened before fork(); open it in the child")
+
+    def _check_open(self) -> None:
+        self.check_not_forked()
+        if self._closed:
+            raise ReservoirClosed
+
+    def _check_not_read_only(self) -> None:
+        self._check_open()
+        if self._options.read_only:
+            raise ReservoirError("forbidden", "this reservoir was opened with read_only=True")
+
+    def _in_steps(self, step: Callable[..., list[int]]) -> int:
+        """Over all dead letters, in short transactions, or until the pending quotas are full."""
+        count = after = 0
+        try:
+            while seqs := self.perform(partial(step, after=after)):
+                count, after = count + len(seqs), seqs[-1]
+        except CapacityRefused:
+            if not count:
+                raise
+        return count
+
+    def _commit(self, requests: Sequence[Request]) -> list[Any]:
+        """With the turn: one transaction for the group, or one each if that fails."""
+        appends = sum(type(request) is Batch for request in requests)
+        try:
+            if self._closed:
+                raise ReservoirClosed
+            if len(requests) == 1 and not appends:
+                outcomes, write = self.store.drain(lambda write: self._run(write, requests))
+            else:
+                outcomes, write = self.store.write(
+                    lambda write: self._run(write, requests), draining=appends < len(requests)
+                )
+        except Exception as error:
+            if len(requests) > 1 and getattr(error, "reason", None) not in _SHARED_FATES:
+                return [self._commit((request,))[0] for request in requests]
+            return [self._told(error) for _ in requests]
+        self.committed(write)
+        for outcome in outcomes:
+            if type(outcome) is StorageFailed:
+                self.tally.failed(outcome, shuts=False)
+        return outcomes
+
+    def _run(self, write: Write, requests: Sequence[Any]) -> list[Any]:
+        outcomes: list[Any] = []
+        for kind, alike in groupby(requests, type):
+            if kind is not Batch:
+                outcomes += [_outcome(work, write) for work in alike]
+            elif damage := self.tally.damage:
+                outcomes += [copy(damage) for _ in alike]
+            else:
+                outcomes += ingest.append(write, list(alike))
+        return outcomes
+
+    def _told(self, error: Exception, *, shuts: bool = True) -> Exception:
+        """Count a failure, and give its caller a copy of its own to raise."""
+        if isinstance(error, StorageFailed):
+            self.tally.failed(error, shuts=shuts)
+        if not isinstance(error, ReservoirError):
+            return error
+        told = copy(error)
+        told.__cause__ = error.__cause__
+        return told
+
+
+def result(outcome: Any) -> Any:
+    if isinstance(outcome, Exception):
+        try:
+            raise outcome
+        finally:
+            del outcome  # or it and this frame would keep each other, and the bodies, alive
+    return outcome
+
+
+def _outcome(work: Callable[[Write], Any], write: Write) -> Any:
+    try:
+        return work(write)
+    except StorageFailed:
+        raise
+    except ReservoirError as refusal:
+        return refusal

@@ -1,0 +1,1 @@
+"""All of the core's SQL, and the files that it works on."""

@@ -1,0 +1,118 @@
+"""Reading events in order of seq, through an index, at a cost that ignores the backlog's size."""
+
+from collections.abc import Iterable
+from contextlib import closing
+from typing import Any, get_args
+
+import apsw
+import msgspec
+
+from reservoir.events import Event, State
+from reservoir.storage.ledger import PENDING, REPLAYING
+from reservoir.storage.work import View
+
+STATES: tuple[State, ...] = get_args(State)
+
+Row = tuple[Any, ...]
+SEQ, SIZE, STATE, DUE_AT, COMMIT_ID = range(5)
+
+_EVENT = "printf('%016x-%d', commit_id, e.seq), body, content_type, key, headers, accepted_at"
+_FRESH_ONLY = """FROM reservoir_events AS e WHERE seq > max(:after, :fresh_seq - 1)
+    AND NOT EXISTS (SELECT 1 FROM reservoir_states WHERE seq = e.seq)"""
+_FRESH = f"SELECT seq, size, {PENDING}, 0, commit_id, 0, 0, NULL, {_EVENT} {_FRESH_ONLY}"
+
+
+def _touched(index: str, condition: str) -> str:
+    return f"""SELECT s.seq, s.size, state, due_at, commit_id, attempts, lapses, error, {_EVENT}
+        FROM reservoir_states AS s INDEXED BY {index} CROSS JOIN reservoir_events AS e USING (seq)
+        WHERE {condition} AND s.seq > :after"""
+
+
+def _in_state(state: int) -> str:
+    return _touched("reservoir_by_state", f"state = {state}")
+
+
+def _merged(*sources: str) -> str:
+    """Each source is already in order, so SQLite merges them as it goes and sorts nothing."""
+    return " UNION ALL ".join(sources) + " ORDER BY 1"
+
+
+DUE = _merged(_touched("reservoir_by_due", "due_at = 0"), _FRESH)
+DUE_AGAIN = _merged(_touched("reservoir_by_due", "due_at = 0"))
+UNSETTLED = _merged(_in_state(PENDING), _in_state(REPLAYING), _FRESH)
+
+_LISTINGS: dict[State | None, str] = {
+    **{name: _merged(_in_state(state)) for state, name in enumerate(STATES)},
+    "pending": _merged(_in_state(PENDING), _FRESH),
+    None: _merged(*map(_in_state, range(len(STATES))), _FRESH),
+}
+
+_decode_headers = msgspec.json.Decoder(dict[str, str]).decode
+
+
+def scan(view: View, query: str, after: int) -> closing[apsw.Cursor]:
+    """An open cursor would pin the WAL, so this comes ready for `with`."""
+    return closing(view.db.execute(query, {"after": after, "fresh_seq": view.ledger.fresh_seq}))
+
+
+def take(rows: Iterable[Row], limit: int, max_bytes: int) -> list[Row]:
+    """The first rows that fit, but at least one, so that a large event cannot block the rest."""
+    taken: list[Row] = []
+    for row in rows:
+        max_bytes -= row[SIZE]
+        if max_bytes < 0 and taken:
+            break
+        taken.append(row)
+        if len(taken) == limit:
+            break
+    return taken
+
+
+def events(view: View, state: State | None, after: int, limit: int, max_bytes: int) -> list[Event]:
+    with scan(view, _LISTINGS[state], after) as rows:
+        return as_events(take(rows, limit, max_bytes), None)
+
+
+def as_events(rows: Iterable[Row], token: int | None) -> list[Event]:
+    """The events as they were read or, given a token, as its claim leaves them."""
+    claimed = token is not None
+    return [
+        Event(
+            seq,
+            id,
+            body,
+            content_type,
+            key,
+            _decode_headers(headers) if headers else {},
+            size,
+            accepted_at,
+            "replaying" if claimed else STATES[state],
+            attempts + claimed,
+            lapses + (claimed and state == REPLAYING),
+            error,
+            token,
+        )
+        for (
+            seq, size, state, _, _, attempts, lapses, error,
+            id, body, content_type, key, headers, accepted_at,
+        ) in rows
+    ]  # fmt: skip
+
+
+def any_awaits_settling(view: View) -> bool:
+    """Whether an event that has been claimed is still pending or replaying."""
+    return bool(view.db.value("SELECT EXISTS (SELECT 1 FROM reservoir_states WHERE due_at >= 0)"))
+
+
+def oldest_fresh(view: View, limit: int) -> list[list[Any]]:
+    """The seq and `since` of each."""
+    source = f"SELECT seq, since {_FRESH_ONLY} ORDER BY seq LIMIT {limit}"
+    return view.db.table("seq, since", source, {"after": 0, "fresh_seq": view.ledger.fresh_seq})
+
+
+def oldest_pending_seconds(view: View) -> float | None:
+    oldest = "SELECT min(since) FROM reservoir_states WHERE state = ?"
+    found = [view.db.value(oldest, (state,)) for state in (PENDING, REPLAYING)]
+    found += [since for _, since in oldest_fresh(view, 1)]
+    ages = [max(view.now - since, 0.0) for since in found if since is not None]
+    return max(ages, default=None)

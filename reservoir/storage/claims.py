@@ -1,0 +1,126 @@
+"""Leasing events to a consumer, and settling them by its token."""
+
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby, takewhile
+from operator import itemgetter
+
+from reservoir.errors import InvalidRequest, LeaseLost
+from reservoir.events import Event
+from reservoir.limits import MAX_INTEGER
+from reservoir.storage import backlog, retention, transitions
+from reservoir.storage.backlog import COMMIT_ID, DUE_AT, SEQ, SIZE, STATE, Row
+from reservoir.storage.database import as_json
+from reservoir.storage.ledger import PENDING, REPLAYING
+from reservoir.storage.transitions import Transition
+from reservoir.storage.work import Write
+
+Leases = Mapping[int, Sequence[int]]
+"""Seqs by the token of their claim."""
+
+# A row of state and its index entries take about 100 bytes; this leaves as much again.
+_STATES_PER_PAGE = 20
+
+_LOST = """
+SELECT value AS seq FROM json_each(:seqs) LEFT JOIN reservoir_states AS s ON s.seq = value
+WHERE token IS NOT :token
+    AND (value >= :next_seq OR EXISTS (SELECT 1 FROM reservoir_events WHERE seq = value))"""
+
+
+def claim(
+    write: Write, limit: int, lease_seconds: float, max_bytes: int, ordered: bool, after: int
+) -> list[Event]:
+    is_outbox = write.settings.owner is not None
+    if after and (ordered or is_outbox):
+        raise InvalidRequest("an ordered claim skips nothing, so it cannot take `after`")
+    query = backlog.UNSETTLED if ordered or is_outbox else backlog.DUE
+    if write.is_short:
+        # Claim no more than there are pages to record it in. Acks then free more.
+        room = int(write.db.pragma("freelist_count")) * _STATES_PER_PAGE
+        limit = min(limit, room or _STATES_PER_PAGE)
+        if not room and query is backlog.DUE and backlog.any_awaits_settling(write):
+            query = backlog.DUE_AGAIN
+    release_due(write, max(limit, retention.STEP_ROWS))
+    with backlog.scan(write, query, after) as found:
+        if is_outbox:
+            rows = _whole_commits(write, found, limit, max_bytes)
+        elif ordered:
+            due = takewhile(lambda row: row[DUE_AT] <= write.now, found)
+            rows = backlog.take(due, limit, max_bytes)
+        else:
+            rows = backlog.take(found, limit, max_bytes)
+    if not rows:
+        return []
+
+    token = secrets.randbelow(MAX_INTEGER) + 1
+    transitions.claim(write, [row[SEQ] for row in rows], token, write.now + lease_seconds)
+    sizes = [row[SIZE] for row in rows if row[STATE] == PENDING]
+    write.ledger.move(PENDING, REPLAYING, len(sizes), sum(sizes))
+    if after < write.ledger.fresh_seq and query is not backlog.DUE_AGAIN:  # it skipped none
+        write.ledger.fresh_seq = max(write.ledger.fresh_seq, rows[-1][SEQ] + 1)
+    return backlog.as_events(rows, token)
+
+
+def release_due(write: Write, limit: int = retention.STEP_ROWS) -> bool:
+    """Make claimable the events whose lease or delay has ended. Returns whether more have."""
+    ended = write.db.table(
+        "seq",
+        "SELECT seq FROM reservoir_states WHERE due_at > 0 AND due_at <= ? ORDER BY due_at LIMIT ?",
+        (write.now, limit),
+    )
+    return transitions.apply(write, transitions.FALL_DUE, [seq for (seq,) in ended]) == limit
+
+
+def ack(write: Write, leases: Leases) -> int:
+    keep = retention.keeps_delivered(write)
+    before = write.ledger.pending_rows
+    try:
+        count = _settle(write, transitions.ACK if keep else transitions.ACK_AND_FORGET, leases)
+    finally:
+        write.acknowledged += before - write.ledger.pending_rows  # even if others were lost
+    retention.enforce_delivered_cap(write, count)
+    return count
+
+
+def retry(write: Write, leases: Leases, delay_seconds: float, error: str | None) -> int:
+    due_at = write.now + delay_seconds if delay_seconds else 0
+    return _settle(write, transitions.RETRY, leases, due_at=due_at, error=error)
+
+
+def dead_letter(write: Write, leases: Leases, error: str | None) -> int:
+    if write.settings.owner is not None:
+        raise InvalidRequest("nothing is dead-lettered in an outbox: retry it, or acknowledge it")
+    return _settle(write, transitions.REJECT, leases, error=error)
+
+
+def extend(write: Write, leases: Leases, lease_seconds: float) -> int:
+    return _settle(write, transitions.EXTEND, leases, due_at=write.now + lease_seconds)
+
+
+def _settle(write: Write, transition: Transition, leases: Leases, **values: object) -> int:
+    """What a claim has already settled is neither counted nor lost."""
+    settled = 0
+    lost: set[int] = set()
+    for token, seqs in leases.items():
+        moved = transitions.apply(write, transition, seqs, token=token, **values)
+        if moved < len(seqs):
+            params = {"seqs": as_json(seqs), "token": token, "next_seq": write.ledger.next_seq}
+            lost.update(seq for (seq,) in write.db.table("seq", _LOST, params))
+        settled += moved
+    if lost:
+        raise LeaseLost(lost)
+    return settled
+
+
+def _whole_commits(write: Write, rows: Iterable[Row], limit: int, max_bytes: int) -> list[Row]:
+    """Run on to the end of the commit in which a limit is reached."""
+    taken: list[Row] = []
+    for _, members in groupby(rows, itemgetter(COMMIT_ID)):
+        commit = list(members)
+        if any(row[DUE_AT] > write.now for row in commit):
+            break
+        taken += commit
+        max_bytes -= sum(row[SIZE] for row in commit)
+        if len(taken) >= limit or max_bytes <= 0:
+            break
+    return taken

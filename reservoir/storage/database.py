@@ -1,0 +1,144 @@
+"""A connection to the file: its pragmas, its transactions and its checkpoints."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Literal
+
+import apsw
+import msgspec
+
+from reservoir.limits import MIB
+from reservoir.storage import faults, guest
+
+log = logging.getLogger(__name__)
+
+Durability = Literal["full", "process"]
+
+BUSY_SECONDS = 5.0
+PAGE_BYTES = 4096
+CHECKPOINT_PAGES = MIB // PAGE_BYTES
+
+# Readers, or other writers, can keep the WAL from ever starting over. Past this, wait for them.
+_RESTART_PAGES = 8 * CHECKPOINT_PAGES
+_RESTART_WAIT_SECONDS = 0.05
+_RESTART_REST_SECONDS = 1.0
+
+
+class Database(apsw.Connection):
+    """Used by one thread at a time."""
+
+    def __init__(self, path: Path, *, create: bool = False) -> None:
+        flags = apsw.SQLITE_OPEN_READWRITE | (apsw.SQLITE_OPEN_CREATE if create else 0)
+        super().__init__(str(path), flags=flags, statementcachesize=400)
+        self.guard = guest.Guard()
+        self.authorizer = self.guard.authorize
+        self.wait_for_locks(BUSY_SECONDS)
+        self.commit_seconds = 0.0
+        self._wal_pages = 0
+        self._next_restart = 0.0
+        self._checkpoints_fail = False
+
+    def prepare_to_read(self) -> None:
+        self.execute("PRAGMA temp_store = MEMORY; PRAGMA query_only = ON")
+
+    def prepare_to_write(self, durability: Durability) -> None:
+        self.pragma("synchronous", "FULL" if durability == "full" else "NORMAL")
+        self.execute(
+            """PRAGMA fullfsync = ON; PRAGMA checkpoint_fullfsync = ON; PRAGMA foreign_keys = ON;
+            PRAGMA temp_store = MEMORY; PRAGMA secure_delete = OFF; PRAGMA cache_size = -8192"""
+        )
+        # This replaces SQLite's own checkpoints, which hide their errors.
+        self.set_wal_hook(Database._committed)
+
+    def wait_for_locks(self, seconds: float) -> None:
+        self._busy_seconds = seconds
+        self.set_busy_timeout(round(seconds * 1000))
+
+    @contextmanager
+    def impatient(self, seconds: float) -> Iterator[None]:
+        usual = self._busy_seconds
+        self.wait_for_locks(min(seconds, usual))
+        try:
+            yield
+        finally:
+            self.wait_for_locks(usual)
+
+    def row(self, sql: str, params: Any = None) -> tuple[Any, ...]:
+        """The only row."""
+        return self.execute(sql, params).fetchall()[0]
+
+    def value(self, sql: str, params: Any = None) -> Any:
+        return self.row(sql, params)[0]
+
+    def table(self, columns: str, source: str, params: Any = None) -> list[list[Any]]:
+        """Many rows in one step: each gives up the GIL, which a busy loop is slow to return."""
+        sql = f"SELECT json_group_array(json_array({columns})) FROM ({source})"
+        rows: list[list[Any]] = msgspec.json.decode(self.value(sql, params))
+        return rows
+
+    def begin(self) -> None:
+        self.execute("BEGIN IMMEDIATE")
+
+    def commit(self) -> None:
+        started = time.perf_counter()
+        try:
+            self.execute("COMMIT")
+        except apsw.Error as error:
+            raise faults.commit_failure(error) from error
+        self.commit_seconds = time.perf_counter() - started
+        if self._wal_pages >= CHECKPOINT_PAGES:
+            self._checkpoint_after_commit()
+
+    def rollback(self) -> None:
+        # After a full disk or an I/O error, SQLite may already have done it.
+        if self.in_transaction:
+            self.execute("ROLLBACK")
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        try:
+            self.begin()
+            yield
+            self.commit()
+        finally:
+            self.rollback()
+
+    def checkpoint(self, *, restart: bool = False) -> bool:
+        """Copy the WAL into the database. Returns whether the WAL can now start over."""
+        self._wal_pages = 0
+        mode = apsw.SQLITE_CHECKPOINT_RESTART if restart else apsw.SQLITE_CHECKPOINT_PASSIVE
+        with suppress(apsw.BusyError), self.impatient(_RESTART_WAIT_SECONDS):
+            written, copied = self.wal_checkpoint("main", mode)
+            return written == copied
+        return False
+
+    def leave_files_on_close(self) -> None:
+        """The last connection to close would otherwise checkpoint, and delete the WAL."""
+        self.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
+
+    @staticmethod
+    def _committed(connection: Any, name: str, wal_pages: int) -> int:
+        connection._wal_pages = wal_pages
+        return apsw.SQLITE_OK
+
+    def _checkpoint_after_commit(self) -> None:
+        restart = self._wal_pages >= _RESTART_PAGES and time.monotonic() >= self._next_restart
+        try:
+            if not self.checkpoint(restart=restart) and restart:
+                self._next_restart = time.monotonic() + _RESTART_REST_SECONDS
+        except apsw.Error as error:
+            # The commit stands, so its callers must hear yes. Maintenance checkpoints too, and
+            # reports the failure if it lasts.
+            if not self._checkpoints_fail:
+                log.warning("a checkpoint failed, so commits stay in the WAL: %s", error)
+            self._checkpoints_fail = True
+        else:
+            self._checkpoints_fail = False
+
+
+def as_json(values: object) -> str:
+    """A list as one parameter, for `json_each`."""
+    return msgspec.json.encode(values).decode()

@@ -1,0 +1,119 @@
+"""Space that is held back so that a full disk can still be opened and drained.
+
+Every SQLite write needs room in the WAL, and every checkpoint may need room in the database:
+
+    the WAL, kept at 3 MiB          rewritten in place by every commit
+    a spare row of 1.25 MiB         deleted, it is free pages inside the database
+    x.db-headroom-wal, 3 MiB        becomes the WAL on a cold start
+    x.db-headroom, 4 MiB            given back to the filesystem a slice at a time
+
+The first three never pass through the filesystem's free space, so no other program can take them.
+"""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from reservoir.limits import MIB
+from reservoir.storage.database import PAGE_BYTES, Database
+
+WAL_BYTES = 3 * MIB
+SPARE_BYTES = 5 * MIB // 4
+SPARE_PAGES = SPARE_BYTES // PAGE_BYTES
+BALLAST_BYTES = 4 * MIB
+
+_SLICE_BYTES = 128 * 1024
+_WAL_HEADER_BYTES = 32
+
+
+class Disk(NamedTuple):
+    available: int | None
+    total: int | None
+
+
+class Headroom:
+    def __init__(self, path: Path) -> None:
+        self.wal = Path(f"{path}-wal")
+        self._ballast = Path(f"{path}-headroom")
+        self._standby_wal = Path(f"{path}-headroom-wal")
+        self._folder = str(path.parent)
+        self._sizes = {
+            self.wal: WAL_BYTES,
+            self._standby_wal: WAL_BYTES,
+            self._ballast: BALLAST_BYTES,
+        }
+
+    def disk(self) -> Disk:
+        try:
+            usage = psutil.disk_usage(self._folder)
+        except OSError:
+            return Disk(None, None)
+        # Some network and FUSE filesystems answer with zeros instead of an error.
+        return Disk(usage.free, usage.total) if usage.total else Disk(None, None)
+
+    def exists(self) -> bool:
+        return self._ballast.exists()
+
+    def lacks_standby_wal(self) -> bool:
+        return self.exists() and size_of(self._standby_wal) < WAL_BYTES
+
+    def discard(self) -> None:
+        self._ballast.unlink(missing_ok=True)
+        self._standby_wal.unlink(missing_ok=True)
+
+    def missing_bytes(self, db: Database) -> int:
+        in_files = sum(max(size - size_of(path), 0) for path, size in self._sizes.items())
+        return in_files + (0 if has_spare(db) else SPARE_BYTES)
+
+    def restore(self, db: Database) -> None:
+        """Call with the write lock held, so that nobody else is writing to the WAL."""
+        self._drop_used_standby()
+        for path, size in self._sizes.items():
+            if (missing := size - size_of(path)) > 0:
+                # SQLite reads the WAL only as far as its checksums hold, so zeros may follow.
+                with path.open("ab") as file:
+                    file.write(bytes(missing))
+        if not has_spare(db):
+            db.execute("INSERT INTO reservoir_spare VALUES (zeroblob(?))", (SPARE_BYTES,))
+
+    def install_standby_wal(self) -> None:
+        """Call before connecting. A link never replaces a WAL that exists, as a rename would."""
+        # Without it, opening goes on to `release`, and reports its own failure if that is no help.
+        with suppress(OSError):
+            self._drop_used_standby()
+            os.link(self._standby_wal, self.wal)
+            self._standby_wal.unlink()
+
+    def release(self) -> bool:
+        """Give some space back to the filesystem. Returns False if none is left to give."""
+        if size := size_of(self._ballast):
+            os.truncate(self._ballast, max(size - _SLICE_BYTES, 0))
+        elif self._standby_wal.exists():
+            self._standby_wal.unlink(missing_ok=True)
+        else:
+            return False
+        return True
+
+    def _drop_used_standby(self) -> None:
+        """A crash between link and unlink leaves the WAL two names. Its frames must not return."""
+        with suppress(FileNotFoundError), self._standby_wal.open("rb") as file:
+            if os.fstat(file.fileno()).st_nlink > 1 or any(file.read(_WAL_HEADER_BYTES)):
+                self._standby_wal.unlink()
+
+
+def has_spare(db: Database) -> bool:
+    return bool(db.value("SELECT count(*) FROM reservoir_spare"))
+
+
+def spend_spare(db: Database) -> None:
+    db.execute("DELETE FROM reservoir_spare")
+
+
+def size_of(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        return 0

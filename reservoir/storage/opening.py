@@ -1,0 +1,144 @@
+"""From a path to a connection on a file of the current format, even if the disk is full."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from reservoir.errors import InvalidRequest, ReservoirError, StorageFailed
+from reservoir.limits import MAX_INTEGER, Limits, Retention, Settings, checked_integer
+from reservoir.storage import clock, ledger, schema
+from reservoir.storage.clock import Clock
+from reservoir.storage.database import BUSY_SECONDS, PAGE_BYTES, Database, Durability
+from reservoir.storage.faults import translated
+from reservoir.storage.headroom import WAL_BYTES, Headroom, size_of
+
+
+@dataclass(frozen=True)
+class Options:
+    """The keywords of `Reservoir.open`."""
+
+    limits: Limits | None
+    retention: Retention | None
+    durability: Durability
+    create: bool
+    read_only: bool
+    owner: str | None
+    first_seq: int
+    auto_maintain: bool
+    clock: Clock
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.limits, Limits | None):
+            raise InvalidRequest("limits must be a Limits")
+        if not isinstance(self.retention, Retention | None):
+            raise InvalidRequest("retention must be a Retention")
+        if self.durability not in ("full", "process"):
+            raise InvalidRequest("durability must be full or process")
+        if self.owner is not None and not (isinstance(self.owner, str) and self.owner):
+            raise InvalidRequest("owner must be a name")
+        checked_integer("first_seq", self.first_seq, 1, MAX_INTEGER // 2)
+
+    def new_settings(self) -> Settings:
+        return Settings(Limits(), Retention(), self.owner).changed(self.limits, self.retention)
+
+
+def connect(path: Path, headroom: Headroom, options: Options) -> Database:
+    may_create = options.create and not options.read_only
+    with translated():
+        _look_before_opening(path, headroom, options, may_create)
+        if _lacks_room_for_a_wal(headroom) and not options.read_only:
+            headroom.install_standby_wal()
+    deadline = time.monotonic() + BUSY_SECONDS
+    while True:
+        try:
+            return _connect(path, headroom, options, may_create)
+        except StorageFailed as error:
+            # SQLite does not wait when two processes switch one new file to WAL.
+            if error.reason == "storage_busy" and time.monotonic() < deadline:
+                time.sleep(0.01)
+            elif not _made_room(error, headroom):
+                raise StorageFailed(error.reason, f"cannot open {path}: {error.detail}") from error
+
+
+def _look_before_opening(
+    path: Path, headroom: Headroom, options: Options, may_create: bool
+) -> None:
+    if path.is_dir():
+        raise InvalidRequest(f"{path} is a folder; name a file in it")
+    if not path.exists():
+        if not path.parent.is_dir():
+            raise ReservoirError("not_found", f"the folder {path.parent} does not exist")
+        if not may_create:
+            raise _not_found(path)
+        options.new_settings()  # wrong settings must leave no file behind
+        headroom.discard()
+    # Twice, since another process may be creating it: headroom follows the first checkpoint.
+    elif size_of(path) == 0 and headroom.exists() and size_of(path) == 0:
+        raise StorageFailed("storage_corrupt", f"{path} held a reservoir, and is now empty")
+
+
+def _connect(path: Path, headroom: Headroom, options: Options, may_create: bool) -> Database:
+    with translated():
+        found_wal = headroom.wal.exists()
+        db = Database(path, create=may_create)
+        try:
+            found = schema.version(db)
+            if found == 0 and not may_create:
+                raise _not_found(path)
+            if options.read_only:
+                _prepare_to_look(db, path, found)
+            else:
+                _prepare_to_write(db, path, found, options)
+        except BaseException:
+            if found_wal:
+                db.leave_files_on_close()
+            db.close()
+            raise
+        if options.read_only and found_wal:
+            db.leave_files_on_close()
+        return db
+
+
+def _prepare_to_look(db: Database, path: Path, found: int) -> None:
+    if found < len(schema.MIGRATIONS):
+        raise ReservoirError("conflict", f"{path} has an older format; open it for writing once")
+    db.prepare_to_read()
+
+
+def _prepare_to_write(db: Database, path: Path, found: int, options: Options) -> None:
+    if db.readonly("main"):
+        raise StorageFailed("storage_read_only", "the file is not writable")
+    db.prepare_to_write(options.durability)
+    if found == 0:
+        db.execute(f"PRAGMA page_size = {PAGE_BYTES}; PRAGMA auto_vacuum = INCREMENTAL")
+    if db.pragma("journal_mode", "WAL") != "wal":
+        raise StorageFailed("storage_io", "its filesystem cannot hold a write-ahead log")
+    if found < len(schema.MIGRATIONS):
+        schema.migrate(db, _first_ledger(db, options))
+
+
+def _first_ledger(db: Database, options: Options) -> Callable[[], None]:
+    def fill() -> None:
+        settings = ledger.encode_settings(options.new_settings())
+        first = ledger.Ledger(settings, options.first_seq, options.first_seq, headroom_spent=1)
+        clock.stamp(options.clock, first)
+        ledger.create(db, first)
+
+    return fill
+
+
+def _lacks_room_for_a_wal(headroom: Headroom) -> bool:
+    available = headroom.disk().available
+    return available is not None and available < 2 * WAL_BYTES
+
+
+def _made_room(error: StorageFailed, headroom: Headroom) -> bool:
+    """A full disk fails an open in several ways, most of them plain I/O errors."""
+    may_be_full = error.reason == "storage_io" and _lacks_room_for_a_wal(headroom)
+    with translated():
+        return (error.reason == "storage_full" or may_be_full) and headroom.release()
+
+
+def _not_found(path: Path) -> ReservoirError:
+    return ReservoirError("not_found", f"there is no reservoir at {path}")

@@ -1,0 +1,161 @@
+"""The open file: transactions that carry the ledger, and give up headroom to drain."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import copy
+from pathlib import Path
+from typing import TypeVar
+
+from reservoir import admission
+from reservoir.errors import ReservoirError, StorageFailed
+from reservoir.storage import ledger, opening, space
+from reservoir.storage.clock import ReservoirTime
+from reservoir.storage.faults import FAULTS, failure, translated
+from reservoir.storage.headroom import Headroom
+from reservoir.storage.opening import Options
+from reservoir.storage.readers import Readers
+from reservoir.storage.work import View, Write
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class Store:
+    """Any thread may `read`. The rest is for one thread at a time."""
+
+    def __init__(self, path: Path, options: Options) -> None:
+        self.path = path
+        self.headroom = Headroom(path)
+        self.readers = Readers(path)
+        self.db = opening.connect(path, self.headroom, options)
+        self._options = options
+        try:
+            with translated():
+                stored = ledger.load(self.db)
+                self._time = ReservoirTime(options.clock, stored)
+                self.settings = ledger.decode_settings(stored.settings)
+                self._apply_options()
+                if not options.read_only:
+                    self._inodes = self._find_inodes()
+                    self._validate_ledger()
+        except BaseException:
+            self.readers.close()
+            self.db.close()
+            raise
+
+    @contextmanager
+    def read(self) -> Iterator[View]:
+        with self.readers.lend() as db:
+            with translated():
+                stored = ledger.load(db)
+            self.settings = settings = ledger.decode_settings(stored.settings)
+            yield View(db, stored, settings, self._time.now(stored), self._options.clock.time())
+
+    def write(self, work: Callable[[Write], T], *, draining: bool) -> tuple[T, Write]:
+        """Run `work` and commit it, or raise with nothing changed."""
+        try:
+            write = self.begin(draining=draining)
+            result = work(write)
+            self.commit(write)
+        except FAULTS as error:
+            raise failure(error) from error
+        finally:
+            self.rollback()
+        return result, write
+
+    def drain(self, work: Callable[[Write], T]) -> tuple[T, Write]:
+        """As `write`, but run it again for as long as there is headroom to give up."""
+        while True:
+            try:
+                return self.write(work, draining=True)
+            except StorageFailed as error:
+                if error.reason != "storage_full" or not self.give_way():
+                    raise
+
+    def begin(self, *, draining: bool) -> Write:
+        available = self.headroom.disk().available
+        if draining and admission.is_short(available):
+            space.make_room(self.db, self.headroom, self.path)
+        self.db.begin()
+        stored = ledger.load(self.db)
+        self.settings = settings = ledger.decode_settings(stored.settings)
+        now, wall_time = self._time.now(stored), self._options.clock.time()
+        changes = self.db.total_changes()
+        return Write(self.db, copy(stored), settings, now, wall_time, available, stored, changes)
+
+    def commit(self, write: Write) -> None:
+        """A transaction that changed nothing, as a refusal does, writes and syncs nothing."""
+        if write.ledger != write.stored_ledger or self.db.total_changes() != write.changes_before:
+            write.changed = True
+        if write.changed:
+            self._time.stamp(write.ledger)
+            ledger.save(self.db, write.ledger)
+        self.db.commit()
+
+    def rollback(self) -> None:
+        try:
+            self.db.rollback()
+        except FAULTS as error:
+            raise failure(error) from error
+
+    def give_way(self) -> bool:
+        """Give up some headroom after `storage_full`. Returns False if none is left."""
+        with translated():
+            return space.give_way(self.db, self.headroom, self.path)
+
+    def tend_files(self) -> None:
+        """Checkpoint, trim the WAL, and restore the headroom if there is room for it."""
+        with translated():
+            if self._find_inodes() != self._inodes:
+                # SQLite would go on committing to a file that no restart could find.
+                detail = f"{self.path} or its -wal file was deleted or replaced while in use"
+                raise StorageFailed("storage_corrupt", detail)
+            space.checkpoint(self.db, self.headroom, self.path)
+            space.trim_wal(self.db, self.headroom)
+            space.restore_headroom(self.db, self.headroom)
+
+    def close(self) -> None:
+        with translated():
+            self.readers.close()
+            try:
+                if not self._options.read_only and self.headroom.lacks_standby_wal():
+                    self.db.leave_files_on_close()  # the next start may find no room for another
+            finally:
+                self.db.close()
+
+    def _apply_options(self) -> None:
+        options, owner = self._options, self.settings.owner
+        if options.owner is not None and options.owner != owner:
+            kind = "not an outbox" if owner is None else f"the outbox of {owner!r}"
+            raise ReservoirError("conflict", f"{self.path} is {kind}")
+        if self.settings.changed(options.limits, options.retention) == self.settings:
+            return
+        if options.read_only or options.owner != owner:
+            raise ReservoirError("forbidden", "this handle may not change the file's settings")
+
+        def change(write: Write) -> None:
+            self.settings = write.settings.changed(options.limits, options.retention)
+            write.ledger.settings = ledger.encode_settings(self.settings)
+
+        self.drain(change)
+
+    def _validate_ledger(self) -> None:
+        # First without the write lock: the recount is long, and other processes are appending.
+        with self.read() as view:
+            if ledger.recount(view.db, view.ledger) == view.ledger:
+                return
+
+        def mend(write: Write) -> str:
+            write.ledger = ledger.recount(write.db, write.stored_ledger)
+            if wrong := ledger.mismatch(write.stored_ledger, write.ledger):
+                write.ledger.repairs += 1
+            return wrong
+
+        if wrong := self.drain(mend)[0]:
+            log.warning("mended the ledger, which disagreed with a recount: %s", wrong)
+
+    def _find_inodes(self) -> list[int | None]:
+        files = (self.path, self.headroom.wal)
+        return [path.stat().st_ino if path.exists() else None for path in files]

@@ -1,0 +1,185 @@
+"""A caller's own tables and its events, in one commit."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from copy import copy
+from typing import TypeVar
+
+from reservoir import admission, measure, operations
+from reservoir.engine import Engine
+from reservoir.errors import InvalidRequest, ReservoirError, StorageFailed
+from reservoir.events import Receipt
+from reservoir.measure import Batch
+from reservoir.operations import Claimed
+from reservoir.storage import ingest
+from reservoir.storage.faults import FAULTS, failure, translated
+from reservoir.storage.guest import Params, Rows
+from reservoir.storage.work import View, Write
+
+T = TypeVar("T")
+
+
+class Reader:
+    """One unchanging view of the file, from `Reservoir.read()`."""
+
+    def __init__(self, engine: Engine, view: View) -> None:
+        self._engine = engine
+        self._view = view
+        self._ended = False
+
+    @property
+    def last_seq(self) -> int:
+        """The highest seq given out, as this view sees it."""
+        return self._view.ledger.next_seq - 1
+
+    def execute(self, sql: str, params: Params = ()) -> Rows:
+        db = self._view.db
+        return self._use(lambda: db.guard.execute(db, sql, params))
+
+    def _use(self, action: Callable[[], T]) -> T:
+        self._engine.check_not_forked()
+        if self._ended:
+            raise InvalidRequest("this transaction has ended; use it inside its `with` block")
+        return action()
+
+
+class Transaction(Reader):
+    """From `Reservoir.transaction()`. Its receipts hold only once the block has ended cleanly."""
+
+    def __init__(self, engine: Engine, write: Write, *, draining: bool) -> None:
+        super().__init__(engine, write)
+        self._write = write
+        self._allowance = admission.Allowance() if draining else None
+        self._doom: ReservoirError | None = None
+        self._refusal: ReservoirError | None = None
+
+    def append(
+        self,
+        value: object,
+        *,
+        key: str | None = None,
+        content_type: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> Receipt:
+        return self._append(lambda: measure.one(value, key, content_type, headers))[0]
+
+    def append_many(
+        self, values: Iterable[object], *, key: str | None = None, content_type: str | None = None
+    ) -> list[Receipt]:
+        return self._append(lambda: measure.many(values, key, content_type))
+
+    def ack(self, events: Claimed) -> int:
+        work = operations.ack(events)
+        return self._use(lambda: work(self._write))
+
+    def _append(self, measured: Callable[[], Batch]) -> list[Receipt]:
+        try:
+            batch = measured()
+            if damage := self._engine.tally.damage:
+                raise copy(damage)
+            (outcome,) = self._use(lambda: ingest.append(self._write, [batch], self._allowance))
+            if isinstance(outcome, ReservoirError):
+                self._refusal = outcome
+                raise outcome
+        except ReservoirError as error:
+            self._engine.tally.refused(error)
+            raise
+        return outcome
+
+    def _use(self, action: Callable[[], T]) -> T:
+        """A caller may catch a refusal and go on. After any other failure, nothing may commit."""
+        if self._doom and not self._ended:
+            raise copy(self._doom)
+        try:
+            return super()._use(action)
+        except FAULTS as error:
+            self._doom = failure(error)
+            raise self._doom from error
+        except ReservoirError as error:
+            if not self._ended and (isinstance(error, StorageFailed) or not self._is_open()):
+                self._doom = error
+            raise
+        except BaseException:
+            self._doom = InvalidRequest("the transaction was interrupted midway, and cannot commit")
+            raise
+
+    def _is_open(self) -> bool:
+        self._engine.check_not_forked()
+        return self._write.db.in_transaction
+
+    def _check_committable(self) -> None:
+        write = self._use(lambda: self._write)
+        changed = write.db.total_changes() != write.changes_before
+        # Only draining may use the headroom. Admission has checked the events, but not the rest.
+        full = admission.no_room(write.ledger, write.available, 0)
+        if full and changed and not self._allowance:
+            raise full
+
+
+@contextmanager
+def read(engine: Engine) -> Iterator[Reader]:
+    with engine.view() as view:
+        reader = Reader(engine, view)
+        try:
+            yield reader
+        finally:
+            reader._ended = True
+
+
+@contextmanager
+def transaction(engine: Engine, *, draining: bool) -> Iterator[Transaction]:
+    engine.check_writable()
+    store = engine.store
+    tx: Transaction | None = None
+    with engine.turn():
+        try:
+            with _counted(engine, draining):
+                write = store.begin(draining=draining)
+            tx = Transaction(engine, write, draining=draining)
+            yield tx
+            tx._check_committable()
+            with _counted(engine, draining):
+                store.commit(write)
+        except BaseException:
+            engine.check_not_forked()
+            store.rollback()
+            if tx:
+                _after_rollback(engine, tx, draining)
+            raise
+        finally:
+            if tx:
+                tx._ended = True
+        engine.committed(write)
+
+
+@contextmanager
+def _counted(engine: Engine, draining: bool) -> Iterator[None]:
+    try:
+        with translated():
+            yield
+    except StorageFailed as error:
+        engine.store.rollback()
+        _failed(engine, error, draining)
+        raise
+
+
+def _failed(engine: Engine, error: StorageFailed, draining: bool) -> None:
+    engine.tally.failed(error)
+    if draining and error.reason == "storage_full":
+        engine.store.give_way()  # the block cannot be run again here, but its caller can
+
+
+def _after_rollback(engine: Engine, tx: Transaction, draining: bool) -> None:
+    if isinstance(tx._doom, StorageFailed):
+        _failed(engine, tx._doom, draining)
+    elif isinstance(refusal := tx._refusal, StorageFailed):
+        engine.tally.failed(refusal, shuts=False)
+    elif refusal:
+
+        def latch(write: Write) -> None:
+            write.relatch()
+            admission.latch(write.settings.limits, write.ledger, refusal)
+
+        # The refusal happened, whatever became of the transaction, so its latch must last.
+        with suppress(StorageFailed), _counted(engine, draining=False):
+            engine.store.write(latch, draining=False)
