@@ -21,7 +21,7 @@ class Guard:
             "consume": access.consume_token,
             "operate": access.operate_token,
         }
-        self._tokens = {role: token.encode() for role, token in named.items() if token}
+        self._tokens = {role: token for role, token in named.items() if token}
         self._verifiers = verifiers(settings)
         self._hosts = {"localhost", *(host.lower().rstrip(".") for host in access.allowed_hosts)}
 
@@ -39,7 +39,7 @@ class Guard:
             return None
 
         scheme, _, token = headers.get("Authorization", "").partition(" ")
-        offered = token.strip().encode(errors="replace") if scheme.lower() == "bearer" else b""
+        offered = token.strip() if scheme.lower() == "bearer" and token.isascii() else ""
         held = [name for name, known in self._tokens.items() if hmac.compare_digest(offered, known)]
         if role in held or "operate" in held:
             return None

@@ -15,6 +15,7 @@ from aiohttp import HttpVersion11, web
 from reservoir.errors import (
     CapacityRefused,
     EventTooLarge,
+    InvalidEvent,
     InvalidRequest,
     ReservoirClosed,
     ReservoirError,
@@ -169,7 +170,7 @@ async def _next_chunk(request: web.Request, *, first: bool) -> bytes:
     try:
         return await content.readany()
     except web.RequestPayloadError:
-        raise InvalidRequest("the body does not match its Content-Encoding") from None
+        raise _undecodable("the body does not match its Content-Encoding") from None
     except (OSError, RuntimeError):
         raise InvalidRequest("the connection closed before the body had arrived") from None
 
@@ -207,17 +208,17 @@ class _Gzip(_Plain):
                 yield self._member.decompress(chunk, _INFLATE_STEP_BYTES)
             except zlib.error as error:
                 cause = str(error).rpartition(": ")[2]
-                raise InvalidRequest(f"the body is not valid gzip: {cause}") from None
+                raise _undecodable(f"the body is not valid gzip: {cause}") from None
             chunk = self._member.unused_data if self._member.eof else self._member.unconsumed_tail
 
     def finish(self, body: bytearray) -> None:
         if not self._member.eof:
-            raise InvalidRequest("the body is truncated gzip")
+            raise _undecodable("the body is truncated gzip")
 
     def _next_member(self) -> None:
         self._members += 1
         if self._members > _MAX_GZIP_MEMBERS:
-            raise InvalidRequest(f"the body has more than {_MAX_GZIP_MEMBERS} gzip members")
+            raise _undecodable(f"the body has more than {_MAX_GZIP_MEMBERS} gzip members")
         self._member = zlib.decompressobj(16 + zlib.MAX_WBITS)
 
 
@@ -253,6 +254,10 @@ def _decoder_for(request: web.Request, limit: BodyLimit) -> _Plain:
     if request.body_exists and request.content.total_compressed_bytes is not None:
         return _InflatedByHost(request.headers.get("Content-Type", ""))
     return _Gzip(limit)
+
+
+def _undecodable(detail: str) -> InvalidEvent:
+    return InvalidEvent("invalid_event", detail)
 
 
 def _gzipped_at_worst(size: int) -> int:

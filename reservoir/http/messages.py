@@ -9,7 +9,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from reservoir.errors import InvalidRequest
 from reservoir.events import Event
-from reservoir.http.records import problem_with
+from reservoir.http.records import problem_with, wrong_encoding
 from reservoir.limits import MAX_INTEGER, MIB
 
 # So that a claim's token, which lists its events, fits in a URL.
@@ -161,7 +161,7 @@ def parse_body(body: bytes, shape: type[R]) -> R:
     """Read as JSON whatever its content type, since `curl -d` calls everything a form."""
     body = body.removeprefix(codecs.BOM_UTF8).strip() or b"{}"
     if problem := problem_with(body):
-        raise InvalidRequest(f"the body {problem}")
+        raise InvalidRequest(wrong_encoding(body) or f"the body {problem}")
     try:
         return msgspec.json.decode(body, type=shape)
     except msgspec.ValidationError as error:

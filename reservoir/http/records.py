@@ -41,6 +41,8 @@ def problem_with(record: bytes) -> str | None:
     except RecursionError:
         return "is nested too deeply"
     except msgspec.DecodeError as error:
+        if not record:
+            return "is empty"
         if _HALF_A_PAIR.search(record):
             return "escapes half of a surrogate pair, which is no character"
         return f"is not one JSON value: {str(error).removeprefix('JSON is malformed: ')}"
@@ -118,12 +120,14 @@ def _too_many(max_events: int) -> EventTooLarge:
     return EventTooLarge("batch_too_large", detail, limit=max_events)
 
 
-def _invalid(body: bytes, detail: str) -> InvalidEvent:
+def wrong_encoding(body: bytes) -> str | None:
     """A fault of the whole body explains more than the syntax error that it causes."""
-    if not body:
-        detail = "the body is empty, which is not JSON"
-    elif body.startswith(b"\x1f\x8b"):
-        detail = "the body is gzip; say so with Content-Encoding: gzip"
-    elif not (encoding := json.detect_encoding(body)).startswith("utf-8"):
-        detail = f"the body is {encoding[:6].upper()}; send it as UTF-8"
-    return InvalidEvent("invalid_event", detail)
+    if body.startswith(b"\x1f\x8b"):
+        return "the body is gzip; say so with Content-Encoding: gzip"
+    if not (encoding := json.detect_encoding(body)).startswith("utf-8"):
+        return f"the body is {encoding[:6].upper()}; send it as UTF-8"
+    return None
+
+
+def _invalid(body: bytes, detail: str) -> InvalidEvent:
+    return InvalidEvent("invalid_event", wrong_encoding(body) or detail)

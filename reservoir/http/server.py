@@ -47,7 +47,7 @@ async def listen(
     checked_integer("port", port, high=65535)
     tls = _tls_context(tls_cert, tls_key)
     addresses = await _resolve(host)
-    if not all(ipaddress.ip_address(address).is_loopback for address in addresses):
+    if not all(map(_is_loopback, addresses)):
         _require_protection(gate, host)
 
     runner = web.AppRunner(app, shutdown_timeout=_GRACE_SECONDS)
@@ -84,6 +84,10 @@ async def _resolve(host: str) -> list[str]:
     except (OSError, UnicodeError) as error:
         raise InvalidRequest(f"cannot listen on {host!r}: {error}") from error
     return list(dict.fromkeys(str(address[0]) for *_, address in found))
+
+
+def _is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
 
 
 def _require_protection(gate: Gate, host: str) -> None:
