@@ -11,12 +11,11 @@ another event shows that the downstream was working at the time:
 A delivery just before is otherwise not enough, because an overloaded service often takes one
 request after a rest and fails the next, whichever events they are.
 
-An event is guilty once it has more strikes than bad luck explains, and still fails
-`suspect_seconds` later. Luck is measured on the events that did arrive: the more strikes they
-collected on their way, the more it takes.
+An event is guilty once it has more strikes than bad luck explains, and then goes on failing for
+`suspect_seconds`. Luck is measured on the events that did arrive: the more strikes they collected
+on their way, the more it takes.
 """
 
-import math
 from collections import OrderedDict, deque
 from dataclasses import dataclass
 
@@ -35,7 +34,7 @@ class Suspect:
     strikes: int = 0
     rests: int = 0  # the exponent of its own backoff
     drops: int = 0
-    accused_at: float = math.inf  # when it reached `max_strikes`
+    rested_seconds: float = 0.0  # between its tries since `max_strikes`, outages not counted
 
 
 class Evidence:
@@ -47,15 +46,15 @@ class Evidence:
         self._last_was_delivery = False
         self._strikes_of_delivered: deque[int] = deque(maxlen=SAMPLE_DELIVERIES)
 
-    def delivered(self, seq: int, now: float) -> None:
+    def delivered(self, seq: int) -> None:
         suspect = self.forget(seq)
         self._strikes_of_delivered.append(suspect.strikes if suspect else 0)
         self.deliveries += 1
         self._last_was_delivery = True
         while self._unwitnessed:
-            self._strike(self.suspects[self._unwitnessed.pop()], now)
+            self._strike(self.suspects[self._unwitnessed.pop()])
 
-    def failed(self, seq: int, kind: Kind, deliveries_at_send: int, now: float) -> bool:
+    def failed(self, seq: int, kind: Kind, deliveries_at_send: int) -> bool:
         """Record a failure, and say whether it is a strike already."""
         suspect = self.suspects.setdefault(seq, Suspect())
         self.suspects.move_to_end(seq)
@@ -67,7 +66,7 @@ class Evidence:
             return False
         suspect.drops += kind is Kind.DROPPED
         if self.deliveries > deliveries_at_send or (kind is Kind.DROPPED and follows_delivery):
-            self._strike(suspect, now)
+            self._strike(suspect)
             return True
         self._unwitnessed.add(seq)
         return False
@@ -83,15 +82,16 @@ class Evidence:
     def needs_witnesses(self, suspect: Suspect) -> bool:
         return suspect.strikes < (self._settings.max_strikes or 0)
 
-    def guilty(self, suspect: Suspect, now: float) -> bool:
-        if now < suspect.accused_at + self._settings.suspect_seconds:
+    def guilty(self, suspect: Suspect) -> bool:
+        if self._settings.max_strikes is None or self.needs_witnesses(suspect):
+            return False
+        if suspect.rested_seconds < self._settings.suspect_seconds:
             return False
         strikes = sum(self._strikes_of_delivered)
         chance_of_strike = strikes / (strikes + len(self._strikes_of_delivered))
         return chance_of_strike**suspect.strikes <= BAD_LUCK
 
-    def _strike(self, suspect: Suspect, now: float) -> None:
+    def _strike(self, suspect: Suspect) -> None:
         suspect.strikes += 1
         if suspect.strikes == self._settings.max_strikes:
-            suspect.accused_at = now
-            suspect.rests = 0
+            suspect.rests, suspect.rested_seconds = 0, 0.0

@@ -151,7 +151,7 @@ class Policy:
     # Sending
 
     def next_send(self, now: float) -> Send | None:
-        while self._resting and self._resting[0][0] <= now:
+        while self._rest_ends_at() <= now:
             # No witness came. By way of the file, so that operators can read the error.
             *_, event, error = heapq.heappop(self._resting)
             self._decide(Action.RETRY, [event], error)
@@ -166,9 +166,11 @@ class Policy:
 
     def wake_at(self, now: float) -> float:
         """When the passing of time alone will next change an answer."""
-        rest_ends_at = self._resting[0][0] if self._resting else math.inf
         pause_ends_at = self.pace.paused_until if now < self.pace.paused_until else math.inf
-        return min(self._next_send_at(), rest_ends_at, pause_ends_at)
+        return min(self._next_send_at(), self._rest_ends_at(), pause_ends_at)
+
+    def _rest_ends_at(self) -> float:
+        return self._resting[0][0] if self._resting and not self._ready else math.inf
 
     def _next_send_at(self) -> float:
         if not self._ready or self._alone_out:
@@ -193,7 +195,7 @@ class Policy:
         self._probe_out &= not send.probe
         self._alone_out &= not send.alone
         if failure is None:
-            self._delivered(send.events, now)
+            self._delivered(send.events)
         elif failure.kind is Kind.REJECTED and (len(send.events) > 1 or not self._outbox):
             self._rejected(send.events, failure.error)
         else:
@@ -207,10 +209,10 @@ class Policy:
         self._hand_back_ready()
         self._hand_back_resting()
 
-    def _delivered(self, events: list[Event], now: float) -> None:
+    def _delivered(self, events: list[Event]) -> None:
         self.pace.answered()
         for event in events:
-            self._evidence.delivered(event.seq, now)
+            self._evidence.delivered(event.seq)
         self._decide(Action.ACK, events)
         self._ready.extendleft([event] for *_, event, _ in self._resting)
         self._resting.clear()
@@ -243,17 +245,20 @@ class Policy:
 
     def _try_suspect(self, send: Send, failure: Failure, now: float) -> None:
         [event] = send.events
-        struck = self._evidence.failed(event.seq, failure.kind, send.deliveries_before, now)
+        struck = self._evidence.failed(event.seq, failure.kind, send.deliveries_before)
         suspect = self._evidence.suspects[event.seq]
         backing_off = self.pace.state is State.BACKOFF
-        if not backing_off and self._evidence.guilty(suspect, now):
+        if not backing_off and self._evidence.guilty(suspect):
             error = f"failed {suspect.strikes} times while others were delivered: {failure.error}"
             self._decide(Action.DEAD_LETTER, [event], error)
             return
 
         rest_seconds = backoff_seconds(self._settings, suspect.rests, self._random)
         suspect.rests += 1
-        if (took_seconds := now - send.started_at) > SLOW_FAILURE_SECONDS:
+        took_seconds = now - send.started_at
+        if not backing_off:
+            suspect.rested_seconds += max(rest_seconds, took_seconds)
+        if took_seconds > SLOW_FAILURE_SECONDS:
             # An event that hangs must leave its place to the others for as long as it took it.
             self._decide(Action.RETRY, [event], failure.error, max(rest_seconds, took_seconds))
         elif backing_off or not self._evidence.needs_witnesses(suspect) or not self._keep(event):
