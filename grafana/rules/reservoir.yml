@@ -1,0 +1,115 @@
+groups:
+  - name: reservoir
+    rules:
+      - alert: ReservoirDown
+        expr: up{job="reservoir"} == 0 or reservoir_up == 0
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} does not answer, or cannot read its file."
+          runbook_url: docs/runbook.md#reservoirdown
+
+      # A full reservoir that drains slowly opens and shuts between scrapes, so count refusals too.
+      # The window is shorter than `for`, so that a single refusal does not fire.
+      - alert: ReservoirRefusing
+        expr: |
+          reservoir_limiting == 1
+          or
+          rate(reservoir_refusals_total{reason=~"pending_.+|dead_letters|disk_.+|overloaded"}[2m]) > 0
+        for: 3m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} is refusing events: {{ $labels.reason }}."
+          runbook_url: docs/runbook.md#reservoirrefusing
+
+      - record: reservoir:until_full:seconds
+        expr: |
+          (reservoir_max_pending_rows - reservoir_pending_rows)
+          / (deriv(reservoir_pending_rows[10m]) > 0)
+        labels:
+          resource: pending_rows
+      - record: reservoir:until_full:seconds
+        expr: |
+          (reservoir_max_pending_bytes - reservoir_pending_bytes)
+          / (deriv(reservoir_pending_bytes[10m]) > 0)
+        labels:
+          resource: pending_bytes
+      - record: reservoir:until_full:seconds
+        expr: |
+          (reservoir_disk_available_bytes - reservoir_reserve_bytes)
+          / (-deriv(reservoir_disk_available_bytes[10m]) > 0)
+        labels:
+          resource: disk
+
+      - alert: ReservoirFillingUp
+        expr: reservoir:until_full:seconds > 0 < 3600
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} will be full within an hour: {{ $labels.resource }}."
+          runbook_url: docs/runbook.md#reservoirfillingup
+
+      - alert: ReservoirBacklogOld
+        expr: reservoir_oldest_pending_seconds > 15 * 60
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} has held an event for over 15 minutes."
+          runbook_url: docs/runbook.md#reservoirbacklogold
+
+      - alert: ReservoirDownstreamFailing
+        expr: reservoir_forward_backing_off == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} cannot deliver to its downstream."
+          runbook_url: docs/runbook.md#reservoirdownstreamfailing
+
+      - alert: ReservoirDeadLetters
+        expr: reservoir_dead_letter_rows > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} holds dead letters: {{ $value }}."
+          runbook_url: docs/runbook.md#reservoirdeadletters
+
+      - alert: ReservoirStorageFailing
+        expr: increase(reservoir_storage_failures_total[10m]) > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: "Storage on {{ $labels.instance }} has failed: {{ $labels.reason }}."
+          runbook_url: docs/runbook.md#reservoirstoragefailing
+
+      - alert: ReservoirDiskUnknown
+        expr: reservoir_disk_known == 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} cannot read its free disk space."
+          runbook_url: docs/runbook.md#reservoirdiskunknown
+
+      - alert: ReservoirWalLarge
+        expr: reservoir_wal_bytes > 256 * 1024 * 1024
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The write-ahead log on {{ $labels.instance }} stays above 256 MiB."
+          runbook_url: docs/runbook.md#reservoirwallarge
+
+      - alert: ReservoirKeysShortened
+        expr: reservoir_keys_shortened_to_seconds >= 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} forgets idempotency keys early."
+          runbook_url: docs/runbook.md#reservoirkeysshortened

@@ -1,0 +1,216 @@
+"""`reservoir append`: load a file, and always know exactly how much of it is stored."""
+
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from io import BufferedReader
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
+
+from reservoir import (
+    CapacityRefused,
+    EventTooLarge,
+    InvalidEvent,
+    NewEvent,
+    Reservoir,
+    ReservoirError,
+)
+from reservoir.cli.command import INGRESS_SECTIONS, Command, database_path, ingress_keywords
+from reservoir.cli.records import CHUNK_BYTES, Format, Malformed, Record, problem_with, read_records
+from reservoir.cli.settings import Settings
+from reservoir.cli.terminal import EXIT_INTERRUPTED, Failure, counted
+from reservoir.cli.values import DURATION
+
+MAX_BATCH_EVENTS = 1000
+# With every size limit off, this is still the most that SQLite stores in one value.
+MAX_RECORD_BYTES = 1_000_000_000
+# A wait for room is made of short ones, so that Ctrl-C is heard between them.
+WAIT_STEP_SECONDS = 0.25
+
+
+@click.command(cls=Command, sections=INGRESS_SECTIONS)
+@click.argument("file", type=click.File("rb"))
+@click.option(
+    "--format",
+    type=click.Choice(get_args(Format), case_sensitive=False),
+    default="auto",
+    help="JSON Lines, or one JSON array. By default the name and the first line decide.",
+)
+@click.option(
+    "--skip", type=click.IntRange(0), default=0, metavar="N", help="Leave out the first N records."
+)
+@click.option(
+    "--key-prefix",
+    metavar="TEXT",
+    help="Give record N the idempotency key TEXT:N, which makes a second run harmless.",
+)
+@click.option(
+    "--wait",
+    "wait_seconds",
+    type=DURATION.parse,
+    default="0s",
+    metavar="TIME",
+    help="When the reservoir is full, wait this long for room for the next record.",
+)
+def append(
+    settings: Settings,
+    file: BufferedReader,
+    format: Format,
+    skip: int,
+    key_prefix: str | None,
+    wait_seconds: float,
+) -> None:
+    """Store each record of FILE (- for standard input) as one event, in order."""
+    if format == "auto" and Path(file.name).suffix.lower() in (".jsonl", ".ndjson"):
+        format = "lines"
+    with Reservoir.open(database_path(settings), **ingress_keywords(settings)) as buffer:
+        load = _Load(buffer, skip, key_prefix, wait_seconds)
+        with _progress() as progress:
+            load.run(_chunks(file, progress, load), format)
+    click.echo(f"Appended {load.summary()}.")
+
+
+@dataclass
+class _Load:
+    buffer: Reservoir
+    skip: int
+    key_prefix: str | None
+    wait_seconds: float
+
+    # Records from the top of the input that are skipped or stored: the next run's --skip.
+    done: int = 0
+    stored: int = 0
+    duplicates: int = 0
+    _committing: bool = False
+    _interrupted: bool = False
+
+    def run(self, chunks: Iterable[bytes], format: Format) -> None:
+        limit = self.buffer.snapshot().limits.max_event_bytes
+        max_bytes = MAX_RECORD_BYTES if limit is None else min(limit, MAX_RECORD_BYTES)
+        try:
+            with self._hearing_signals():
+                for records in read_records(chunks, format, max_bytes):
+                    self._take(records, max_bytes)
+        except KeyboardInterrupt:
+            raise self._stopped(Failure("interrupted", EXIT_INTERRUPTED)) from None
+        except Malformed as error:
+            raise self._stopped(Failure(str(error))) from None
+        except OSError as error:
+            raise self._stopped(Failure.of(error)) from None
+        if self.done < self.skip:
+            raise Failure(f"--skip is {self.skip}, but the input has {counted(self.done, 'record')}")
+
+    def summary(self) -> str:
+        known = f" ({self.duplicates:,} more had been stored before)" if self.duplicates else ""
+        return counted(self.stored, "event") + known
+
+    def _take(self, records: list[Record], max_bytes: int) -> None:
+        skipped = min(len(records), max(0, self.skip - self.done))
+        self.done += skipped
+        good: list[tuple[int, NewEvent]] = []
+        for number, (line, body) in enumerate(records[skipped:], self.done + 1):
+            too_large = f"is larger than max_event_bytes ({max_bytes:,})"
+            if body is None or (problem := problem_with(body)):
+                self._store(good)
+                problem = too_large if body is None else problem
+                failure = Failure(f"record {number} (line {line}) {problem}")
+                raise self._stopped(failure, skippable=True)
+            key = None if self.key_prefix is None else f"{self.key_prefix}:{number}"
+            good.append((line, NewEvent(body, key=key, content_type="application/json")))
+        self._store(good)
+
+    def _store(self, events: list[tuple[int, NewEvent]]) -> None:
+        """A batch is all or nothing, so halve a refused one down to the record that won't fit."""
+        at, size, waiting_since = 0, MAX_BATCH_EVENTS, time.monotonic()
+        wait_seconds = 0.0
+        while batch := [event for _, event in events[at : at + size]]:
+            try:
+                self._commit(batch, wait_seconds)
+            except ReservoirError as error:
+                refused = isinstance(error, CapacityRefused | EventTooLarge | InvalidEvent)
+                left_seconds = self.wait_seconds - (time.monotonic() - waiting_since)
+                if refused and len(batch) > 1:
+                    size = len(batch) // 2
+                elif isinstance(error, CapacityRefused) and left_seconds > 0:
+                    wait_seconds = min(left_seconds, WAIT_STEP_SECONDS)
+                else:
+                    raise self._refused(error, events[at][0], len(batch)) from None
+            else:
+                at, size = at + len(batch), min(size * 2, MAX_BATCH_EVENTS)
+                wait_seconds, waiting_since = 0.0, time.monotonic()
+
+    def _commit(self, batch: list[NewEvent], wait_seconds: float) -> None:
+        # A signal between the commit and the count would make the advice to resume wrong.
+        self._committing = True
+        try:
+            receipts = self.buffer.append_many(batch, wait_seconds=wait_seconds)
+            duplicates = sum(receipt.duplicate for receipt in receipts)
+            self.done += len(batch)
+            self.duplicates += duplicates
+            self.stored += len(batch) - duplicates
+        except CapacityRefused:
+            if not self._interrupted:
+                raise
+        finally:
+            self._committing = False
+        if self._interrupted:
+            raise KeyboardInterrupt
+
+    @contextmanager
+    def _hearing_signals(self) -> Iterator[None]:
+        def interrupt(*_: Any) -> None:
+            self._interrupted = True
+            if not self._committing:
+                raise KeyboardInterrupt
+
+        before = {each: signal.signal(each, interrupt) for each in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            yield
+        finally:
+            for each, handler in before.items():
+                signal.signal(each, handler)
+
+    def _refused(self, error: ReservoirError, line: int, count: int) -> Failure:
+        failure = Failure.of(error)
+        first = self.done + 1
+        if error.reason == "outcome_unknown":
+            what = f"records {first} to {self.done + count} may or may not be stored"
+        else:
+            what = f"record {first} (line {line}) was refused"
+        failure.message = f"{what}: {failure.message}"
+        return self._stopped(failure, skippable=isinstance(error, EventTooLarge | InvalidEvent))
+
+    def _stopped(self, failure: Failure, *, skippable: bool = False) -> Failure:
+        resume = f"Resume with --skip {max(self.done, self.skip)}"
+        if skippable:
+            resume += f" once that is mended, or leave the record out with --skip {self.done + 1}"
+        message = f"{failure.message.rstrip('.')}. Appended {self.summary()}. {resume}."
+        return Failure(message, failure.exit_code)
+
+
+def _progress() -> Progress:
+    return Progress(
+        BarColumn(),
+        DownloadColumn(binary_units=True),
+        TextColumn("{task.description}"),
+        TimeRemainingColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        disable=not sys.stderr.isatty(),
+    )
+
+
+def _chunks(file: BufferedReader, progress: Progress, load: _Load) -> Iterator[bytes]:
+    task = progress.add_task("", total=os.fstat(file.fileno()).st_size or None)
+    # read1 returns what a pipe has now, where read would wait for a whole chunk.
+    while chunk := file.read1(CHUNK_BYTES):
+        yield chunk
+        progress.update(task, advance=len(chunk), description=counted(load.stored, "event"))

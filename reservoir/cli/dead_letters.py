@@ -1,0 +1,149 @@
+"""`reservoir dead-letters`: see what could not be delivered, then send it again or delete it."""
+
+import json
+import sys
+from base64 import b64encode
+from datetime import UTC, datetime
+from typing import Any
+
+import click
+
+from reservoir import Event, ReservoirError
+from reservoir.cli.command import Command, open_to_look, open_to_mend
+from reservoir.cli.settings import Settings
+from reservoir.cli.terminal import EXIT_RETRYABLE, Failure, counted, printable, size_text
+from reservoir.limits import MAX_INTEGER, MIB
+
+PAGE_EVENTS = 1000
+PAGE_BYTES = 4 * MIB
+
+_SEQ = click.IntRange(1, MAX_INTEGER)
+_ROW = "{:>10}  {:<20}  {:>8}  {:>9}  {}"
+
+
+@click.group("dead-letters")
+def dead_letters() -> None:
+    """List, show, redrive or purge dead letters."""
+
+
+@dead_letters.command("list", cls=Command)
+@click.option(
+    "--after",
+    type=click.IntRange(0, MAX_INTEGER),
+    default=0,
+    metavar="SEQ",
+    help="Start past this seq.",
+)
+@click.option("--limit", type=click.IntRange(1), default=100, metavar="N", help="At most N (100).")
+@click.option("--json", "as_json", is_flag=True, help="One line of JSON each, with the body.")
+def list_(settings: Settings, after: int, limit: int, as_json: bool) -> None:
+    """List dead letters, oldest first, with why each one failed."""
+    shown = 0
+    with open_to_look(settings) as buffer:
+        while page := buffer.events(
+            state="dead_letter",
+            after=after,
+            limit=min(limit - shown + 1, PAGE_EVENTS),
+            max_bytes=PAGE_BYTES,
+        ):
+            for event in page:
+                if shown == limit:
+                    click.echo(f"There are more: continue with --after {after}.", err=True)
+                    return
+                if not shown and not as_json:
+                    click.echo(_ROW.format("SEQ", "ACCEPTED", "ATTEMPTS", "SIZE", "ERROR"))
+                click.echo(_json(event) if as_json else _row(event))
+                shown, after = shown + 1, event.seq
+    if not shown and not as_json:
+        click.echo("No dead letters.")
+
+
+@dead_letters.command(cls=Command)
+@click.argument("seq", type=_SEQ)
+@click.option("--json", "as_json", is_flag=True, help="Print it as one line of JSON.")
+@click.option("--raw", is_flag=True, help="Write only the body's exact bytes, to a file or a pipe.")
+def show(settings: Settings, seq: int, as_json: bool, raw: bool) -> None:
+    """Show one dead letter, with its headers and body."""
+    if raw and as_json:
+        raise click.UsageError("choose one of --raw and --json")
+    if raw and sys.stdout.isatty():
+        raise click.UsageError("an event's bytes could command this terminal; redirect --raw")
+    with open_to_look(settings) as buffer:
+        found = buffer.events(state="dead_letter", after=seq - 1, limit=1)
+    if not found or found[0].seq != seq:
+        raise Failure(f"no dead letter has seq {seq}")
+    event = found[0]
+    if raw:
+        click.echo(event.body, nl=False)
+    elif as_json:
+        click.echo(_json(event))
+    else:
+        details = _details(event) | {"accepted_at": _time(event)}
+        headers = [("header", f"{name}: {text}") for name, text in details.pop("headers").items()]
+        for name, value in (*details.items(), *headers):
+            if value is not None:
+                click.echo(f"{name:<14}{printable(str(value))}")
+        body = event.body.decode(errors="backslashreplace").replace("\r\n", "\n")
+        click.echo("\n" + printable(body, keep="\n\t"))
+
+
+@dead_letters.command(cls=Command)
+@click.argument("seqs", metavar="[SEQ]...", type=_SEQ, nargs=-1)
+@click.option("--all", "everything", is_flag=True, help="As many as the pending quotas allow.")
+def redrive(settings: Settings, seqs: tuple[int, ...], everything: bool) -> None:
+    """Make dead letters pending again, with their age and attempts reset."""
+    selection = _selection(seqs, everything)
+    with open_to_mend(settings) as buffer:
+        count = buffer.redrive(**selection)
+        left = buffer.snapshot().dead_letter_rows if everything else 0
+    click.echo(f"Redrove {counted(count, 'dead letter')}.")
+    if left:
+        message = f"{counted(left, 'dead letter')} left; run this again when the backlog has room"
+        raise Failure(message, EXIT_RETRYABLE)
+    _expect_all(seqs, count)
+
+
+@dead_letters.command(cls=Command)
+@click.argument("seqs", metavar="[SEQ]...", type=_SEQ, nargs=-1)
+@click.option("--all", "everything", is_flag=True, help="Every dead letter.")
+def purge(settings: Settings, seqs: tuple[int, ...], everything: bool) -> None:
+    """Delete dead letters for good."""
+    selection = _selection(seqs, everything)
+    with open_to_mend(settings) as buffer:
+        count = buffer.purge(**selection)
+    click.echo(f"Purged {counted(count, 'dead letter')}.")
+    _expect_all(seqs, count)
+
+
+def _selection(seqs: tuple[int, ...], everything: bool) -> dict[str, Any]:
+    if bool(seqs) == everything:
+        raise click.UsageError("name the dead letters by seq, or pass --all, but not both")
+    return {"all": True} if everything else {"seqs": sorted(set(seqs))}
+
+
+def _expect_all(seqs: tuple[int, ...], count: int) -> None:
+    if (missing := len(set(seqs)) - count) > 0:
+        raise ReservoirError("not_found", f"{missing} of those seqs named no dead letter")
+
+
+def _row(event: Event) -> str:
+    error = printable(event.error or "")
+    return _ROW.format(event.seq, _time(event), event.attempts, size_text(event.size), error)
+
+
+def _time(event: Event) -> str:
+    return datetime.fromtimestamp(event.accepted_at, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def _details(event: Event) -> dict[str, Any]:
+    names = ("seq", "id", "accepted_at", "attempts", "error", "size", "content_type", "key")
+    return {name: getattr(event, name) for name in names} | {"headers": dict(event.headers)}
+
+
+def _json(event: Event) -> str:
+    try:
+        body = {"body": event.body.decode()}
+    except UnicodeDecodeError:
+        body = {"body_base64": b64encode(event.body).decode()}
+    # json.dumps writes printable ASCII only, which is safe on a terminal.
+    return json.dumps(_details(event) | body)

@@ -1,0 +1,125 @@
+"""`reservoir status`: the snapshot, for a person or a script."""
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+import click
+from rich.console import Console, Group
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from reservoir import Reservoir, Snapshot
+from reservoir.cli.command import Command, open_to_look
+from reservoir.cli.settings import Settings
+from reservoir.cli.terminal import counted, duration_text, printable, size_text
+
+WATCH_INTERVAL_SECONDS = 1.0
+BAR_CELLS = 20
+
+
+@click.command(cls=Command)
+@click.option("--json", "as_json", is_flag=True, help="Print the snapshot as one line of JSON.")
+@click.option("--watch", is_flag=True, help="Look again every second, until Ctrl-C.")
+def status(settings: Settings, as_json: bool, watch: bool) -> None:
+    """Show whether events are admitted, and how full the reservoir is."""
+    console = Console()
+    with open_to_look(settings) as buffer, suppress(KeyboardInterrupt):
+        snapshots = _watch(buffer) if watch else [buffer.snapshot()]
+        if as_json:
+            for snapshot in snapshots:
+                click.echo(json.dumps(snapshot.as_dict()))
+        elif watch and console.is_interactive:
+            with Live(console=console, auto_refresh=False) as live:
+                for snapshot in snapshots:
+                    live.update(_report(snapshot, console), refresh=True)
+        else:
+            for snapshot in snapshots:
+                console.print(_report(snapshot, console))
+
+
+def _watch(buffer: Reservoir) -> Iterator[Snapshot]:
+    while True:
+        yield buffer.snapshot()
+        time.sleep(WATCH_INTERVAL_SECONDS)
+
+
+def _report(snapshot: Snapshot, console: Console) -> Group:
+    # Only Text reaches rich, so nothing read from the file can be taken for markup.
+    table = Table.grid(padding=(0, 2))
+    table.add_column(no_wrap=True)
+    for label, share, figures in _gauges(snapshot):
+        table.add_row(Text(label), _bar(share, console) + Text(f"  {figures}"))
+    for label, figures in _facts(snapshot):
+        table.add_row(Text(label), Text(printable(figures)))
+    if snapshot.admitting:
+        posture = Text("Admitting", "bold green")
+    else:
+        posture = Text.assemble(
+            (f"Refusing: {snapshot.limiting}", "bold red"), f"\n{snapshot.action}"
+        )
+    return Group(posture, *(Text(warning, "yellow") for warning in _warnings(snapshot)), table)
+
+
+def _gauges(snapshot: Snapshot) -> Iterator[tuple[str, float | None, str]]:
+    limits = snapshot.limits
+    rows = "{:,}".format
+    for label, used, limit, show in (
+        ("Pending rows", snapshot.pending_rows, limits.max_pending_rows, rows),
+        ("Pending bytes", snapshot.pending_bytes, limits.max_pending_bytes, size_text),
+        ("Dead letters", snapshot.dead_letter_rows, limits.max_dead_letter_rows, rows),
+        ("Dead letter bytes", snapshot.dead_letter_bytes, limits.max_dead_letter_bytes, size_text),
+    ):
+        if limit is None:
+            yield label, None, f"{show(used)}, no limit"
+        else:
+            yield label, used / limit if limit else 1.0, f"{show(used)} of {show(limit)}"
+
+    if snapshot.disk_available_bytes is None:
+        yield "Disk", None, "free space unknown"
+    else:
+        reserve = "off" if limits.reserve_bytes is None else size_text(limits.reserve_bytes)
+        free = size_text(snapshot.disk_available_bytes)
+        yield "Disk", snapshot.disk_utilization, f"{free} free, reserve {reserve}"
+
+
+def _facts(snapshot: Snapshot) -> Iterator[tuple[str, str]]:
+    age = snapshot.oldest_pending_seconds
+    yield "Oldest pending", "none" if age is None else f"{duration_text(age)} ago"
+    yield "Replaying", _events(snapshot.replaying_rows, snapshot.replaying_bytes)
+    yield "Delivered, kept", _events(snapshot.delivered_rows, snapshot.delivered_bytes)
+    yield "Keys", f"{snapshot.key_rows:,}"
+    yield "Files", f"{size_text(snapshot.database_bytes)}, WAL {size_text(snapshot.wal_bytes)}"
+    if snapshot.owner is not None:
+        yield "Outbox of", snapshot.owner
+
+
+def _warnings(snapshot: Snapshot) -> Iterator[str]:
+    if snapshot.disk_to_free_bytes:
+        yield f"Free {size_text(snapshot.disk_to_free_bytes)} of disk to reopen."
+    if not snapshot.headroom_intact:
+        yield "The headroom for draining a full disk is not in place."
+    if (seconds := snapshot.keys_shortened_to_seconds) is not None:
+        yield f"max_keys is reached: keys are forgotten after {duration_text(seconds)}."
+    if snapshot.ledger_repairs:
+        yield f"The ledger has needed {counted(snapshot.ledger_repairs, 'repair')}."
+
+
+def _events(rows: int, size_bytes: int) -> str:
+    return f"{counted(rows, 'event')}, {size_text(size_bytes)}"
+
+
+def _bar(share: float | None, console: Console) -> Text:
+    # rich's own bar draws no empty part without colour, so in a pipe it would show no scale.
+    full, empty = "#." if console.options.ascii_only else "█░"
+    if share is None:
+        return Text.assemble((empty * BAR_CELLS, "dim"), "    -")
+    filled = min(BAR_CELLS, int(share * BAR_CELLS))
+    colour = "red" if share >= 0.95 else "yellow" if share >= 0.8 else "green"
+    # Rounded down, so that 100% always means full.
+    percent = int(share * 100 + 1e-9)
+    return Text.assemble(
+        (full * filled, colour), (empty * (BAR_CELLS - filled), "dim"), f" {percent:3}%"
+    )

@@ -1,0 +1,49 @@
+"""`reservoir prune`, `check` and `backup`."""
+
+from pathlib import Path
+
+import click
+
+from reservoir import Snapshot
+from reservoir.cli.command import Command, open_to_look, open_to_mend
+from reservoir.cli.settings import Settings
+from reservoir.cli.terminal import Failure, counted, printable, size_text
+
+
+@click.command(cls=Command)
+def prune(settings: Settings) -> None:
+    """Apply the stored retention now, and give free pages back to the disk."""
+    with open_to_mend(settings) as buffer:
+        click.echo(f"Before: {_kept(buffer.snapshot())}")
+        while buffer.maintain():
+            pass
+        click.echo(f"After:  {_kept(buffer.snapshot())}")
+
+
+@click.command(cls=Command)
+def check(settings: Settings) -> None:
+    """Verify the file and recount its ledger, changing nothing."""
+    with open_to_look(settings) as buffer:
+        problems = buffer.check()
+    for problem in problems:
+        click.echo(printable(problem))
+    if problems:
+        raise Failure(f"found {counted(len(problems), 'problem')} in {settings.db}")
+    click.echo("No problems found.")
+
+
+@click.command(cls=Command)
+@click.argument("destination", type=click.Path(dir_okay=False, path_type=Path))
+def backup(settings: Settings, destination: Path) -> None:
+    """Write a consistent copy to DESTINATION, a new file, while ingest goes on."""
+    with open_to_look(settings) as buffer:
+        buffer.backup(destination)
+    click.echo(printable(f"Wrote {destination} ({size_text(destination.stat().st_size)})."))
+
+
+def _kept(snapshot: Snapshot) -> str:
+    return (
+        f"{snapshot.pending_rows:,} pending, {snapshot.delivered_rows:,} delivered, "
+        f"{counted(snapshot.dead_letter_rows, 'dead letter')}, {counted(snapshot.key_rows, 'key')}, "
+        f"{size_text(snapshot.database_bytes + snapshot.wal_bytes)} on disk"
+    )

@@ -1,0 +1,146 @@
+import math
+from dataclasses import fields
+
+import psutil
+import pytest
+from prometheus_client import CollectorRegistry, Counter, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+
+from reservoir import AsyncReservoir, CapacityRefused, Limits, Reservoir, Retention, Snapshot
+from reservoir.errors import REFUSAL_REASONS, STORAGE_REASONS
+from reservoir.metrics import ReservoirCollector
+from tests.support import FakeClock
+
+
+def scrape(buffer):
+    """{"name" or "name:label value": value}, by way of the text that Prometheus would get."""
+    registry = CollectorRegistry()
+    registry.register(ReservoirCollector(buffer))
+    return {
+        ":".join([sample.name.removeprefix("reservoir_"), *sample.labels.values()]): sample.value
+        for family in text_string_to_metric_families(generate_latest(registry).decode())
+        for sample in family.samples
+    }
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "events.db"
+
+
+def test_gauges_and_counters_follow_what_happened(path):
+    clock = FakeClock()
+    limits = Limits(max_pending_rows=4, max_pending_bytes=100)
+    with Reservoir.open(path, limits=limits, clock=clock) as buffer:
+        buffer.append_many([b"1", b"22", b"333", b"4444"])
+        first, second, _ = buffer.claim(3, lease_seconds=600)
+        buffer.ack([first])
+        buffer.dead_letter([second])
+        buffer.append(b"12345")
+        for _ in range(2):
+            buffer.append(b"1234567", key="k")
+        with pytest.raises(CapacityRefused):
+            buffer.append(b"x")
+        clock.advance(90)
+        found = scrape(buffer)
+
+    expected = {
+        "up": 1,
+        "admission_open": 0,
+        "limiting:pending_rows": 1,
+        "limiting:pending_bytes": 0,
+        "pending_rows": 4,
+        "pending_bytes": 20,
+        "replaying_bytes": 3,
+        "delivered_bytes": 1,
+        "dead_letter_bytes": 2,
+        "rows_utilization": 1,
+        "bytes_utilization": 0.2,
+        "oldest_pending_seconds": 90,
+        "oldest_pending_timestamp_seconds": clock.time() - 90,
+        "events_accepted_total": 6,
+        "events_duplicate_total": 1,
+        "events_acknowledged_total": 1,
+        "refusals_total:pending_rows": 1,
+        "max_pending_rows": 4,
+        "resume_bytes": 160 * 2**20,
+        "delivered_retention_seconds": 3600,
+    }
+    assert {name: found[name] for name in expected} == expected
+    assert found["commit_duration_seconds_count"] >= 3
+    assert found["commit_duration_seconds_sum"] >= 0
+
+
+def test_every_series_is_there_from_the_start(path):
+    with Reservoir.open(path, limits=Limits(max_pending_rows=1)) as buffer:
+        new = scrape(buffer)
+        buffer.append(1)
+        with pytest.raises(CapacityRefused):
+            buffer.append(2)
+        assert scrape(buffer).keys() == new.keys()
+    assert all(new[f"refusals_total:{reason}"] == 0 for reason in REFUSAL_REASONS)
+    assert all(new[f"storage_failures_total:{reason}"] == 0 for reason in STORAGE_REASONS)
+    assert {name for name, value in new.items() if math.isnan(value)} == {
+        "oldest_pending_timestamp_seconds",
+        "keys_shortened_to_seconds",
+    }
+
+
+def test_every_figure_and_limit_in_the_snapshot_has_a_metric(path):
+    renamed = {
+        "admitting": "admission_open",
+        "oldest_pending_at": "oldest_pending_timestamp_seconds",
+        "disk_evidence": "disk_known",
+        "unknown_disk": "unknown_disk_refuses",
+        "commit_seconds_sum": "commit_duration_seconds_sum",
+        "commit_seconds_buckets": "commit_duration_seconds_bucket",
+    }
+    with Reservoir.open(path) as buffer:
+        names = {name.split(":")[0] for name in scrape(buffer)}
+    names = {name.removesuffix("_total").removesuffix("_retention_seconds") for name in names}
+    figures = {field.name for each in (Snapshot, Limits, Retention) for field in fields(each)}
+    missing = {name for name in figures if renamed.get(name, name) not in names}
+    assert missing == {"version", "action", "owner", "limits", "retention"}
+
+
+def test_a_limit_that_is_off_can_still_be_compared_with(path):
+    with Reservoir.open(path, limits=Limits(max_pending_rows=None, reserve_bytes=None)) as buffer:
+        found = scrape(buffer)
+    assert found["max_pending_rows"] == found["pending_retention_seconds"] == math.inf
+    assert found["rows_utilization"] == found["reserve_bytes"] == 0
+
+
+def test_unknown_free_space_does_not_read_as_an_empty_or_a_full_disk(path, monkeypatch):
+    def unreadable(_):
+        raise PermissionError
+
+    monkeypatch.setattr(psutil, "disk_usage", unreadable)
+    with Reservoir.open(path) as buffer:
+        found = scrape(buffer)
+    assert found["disk_known"] == 0
+    assert math.isnan(found["disk_available_bytes"])
+
+
+async def test_an_async_reservoir_is_collected_too(path):
+    buffer = await AsyncReservoir.open(path)
+    await buffer.append(b"123")
+    assert scrape(buffer)["pending_bytes"] == 3
+    await buffer.close()
+
+
+def test_a_closed_reservoir_does_not_break_its_hosts_other_metrics(path):
+    registry = CollectorRegistry()
+    Counter("orders", "Orders.", registry=registry).inc()
+    with Reservoir.open(path) as buffer:
+        registry.register(ReservoirCollector(buffer))
+    assert registry.get_sample_value("orders_total") == 1
+    assert registry.get_sample_value("reservoir_up") == 0
+    assert registry.get_sample_value("reservoir_pending_rows") is None
+
+
+def test_two_reservoirs_in_one_registry_are_refused_rather_than_mixed_up(path):
+    registry = CollectorRegistry()
+    with Reservoir.open(path) as buffer:
+        registry.register(ReservoirCollector(buffer))
+        with pytest.raises(ValueError, match="Duplicated"):
+            registry.register(ReservoirCollector(buffer))
