@@ -1,0 +1,3 @@
+from ars_adapter.cli import main
+
+main()

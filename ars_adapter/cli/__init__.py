@@ -1,0 +1,29 @@
+"""The `ars` command."""
+
+from typing import NoReturn
+
+import click
+
+from ars_adapter.cli.commands import board_export, import_legacy, restore, verify
+from ars_adapter.cli.options import check_environment
+from ars_adapter.cli.serve import serve
+from ars_adapter.cli.terminal import run
+
+__all__ = ["main"]
+
+
+@click.group(
+    commands=[serve, restore, verify, import_legacy, board_export],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="ingress-reservoir")
+def _commands() -> None:
+    """A store for a service that coordinates agents, mirrored to a directory or a bucket.
+
+    Each flag may also be set in the environment: --data is ARS_DATA.
+    """
+    check_environment(_commands)
+
+
+def main(arguments: list[str] | None = None) -> NoReturn:
+    run(_commands, "ars", arguments)

@@ -1,0 +1,137 @@
+"""Reading one old record, whose schema is not published.
+
+A field is found however its name is spelled (`item_id`, `itemId`). Whatever no column takes,
+because it is unknown or of another type, is left over, and is kept as the row's `extra`.
+"""
+
+from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+
+from ars_adapter.arguments import MAX_NAME_CHARACTERS, Name, quoted
+from ars_adapter.values import check_value
+from reservoir import InvalidRequest
+
+IMPORTER = "ars-import-legacy"
+
+# As seconds this is in the year 5138, and as milliseconds in 1973.
+_FIRST_MILLISECONDS = 10**11
+_LAST_MILLISECONDS = 10**14
+
+
+def plain(name: str) -> str:
+    return name.lower().replace("_", "").replace("-", "").replace(" ", "")
+
+
+def fits(value: Any, kind: Any) -> bool:
+    try:
+        msgspec.convert(value, kind)
+    except msgspec.ValidationError:
+        return False
+    return True
+
+
+class Fields:
+    def __init__(self, where: str, value: Any, map_key: str | None = None) -> None:
+        self.where = where
+        if not isinstance(value, dict):
+            raise self.error("must be a JSON object")
+        self.left: dict[str, Any] = dict(value)
+        self._map_key = map_key
+        self._spellings = {plain(name): name for name in reversed(value)}
+
+    def error(self, problem: str) -> InvalidRequest:
+        return InvalidRequest(f"{self.where}: {problem}")
+
+    def find(self, names: str) -> str | None:
+        """The record's own spelling of the first of these names that has a value."""
+        for name in names.split():
+            spelled = name if name in self.left else self._spellings.get(plain(name))
+            if spelled is not None and spelled in self.left:
+                if self.left[spelled] is not None:
+                    return spelled
+                del self.left[spelled]  # A null says no more than the empty column will.
+        return None
+
+    def take(self, names: str, kind: Any = Any) -> Any:
+        """The field's value, or None if it is absent or does not fit the kind."""
+        name = self.find(names)
+        return self.left.pop(name) if name and fits(self.left[name], kind) else None
+
+    def reference(self, names: str) -> str | None:
+        """An id. A map's keys are text, so the number 7 and "7" are the same one."""
+        value = self.take(names, Name | int)
+        return None if value is None else str(value)
+
+    def id(self, names: str) -> str:
+        """The record's own id, or else its key in the map."""
+        id = self.reference(names)
+        if id is None and not self.find(names) and fits(self._map_key, Name):
+            id = self._map_key
+        if id is None:
+            raise self.error(
+                f"needs {names.split()[0]!r}: one line of 1 to {MAX_NAME_CHARACTERS} characters"
+            )
+        if self._map_key not in (None, id):
+            self.left.setdefault("legacy_key", self._map_key)
+        return id
+
+    def time_ms(self, names: str) -> int | None:
+        """A wrong time would choose the wrong lease, so one that cannot be read is an error."""
+        if (name := self.find(names)) is None:
+            return None
+        value = self.left.pop(name)
+        try:
+            return _milliseconds(value)
+        except (ValueError, OverflowError):
+            raise self.error(
+                f"{name} is {quoted(str(value))}, but a time must be ISO 8601, "
+                "or Unix seconds or milliseconds"
+            ) from None
+
+    def word(self, names: str, meanings: Mapping[str, str]) -> str | None:
+        """Our word for the field's value. Any other than ours is left over as well."""
+        name = self.find(names)
+        if name is None or not isinstance(given := self.left[name], str):
+            return None
+        if (meaning := meanings.get(plain(given))) == given:
+            del self.left[name]
+        return meaning
+
+    def rest(self) -> dict[str, Any]:
+        """The row's `provenance` and `extra`. Take every other field first."""
+        provenance = self.take("provenance", dict[str, Any]) or {}
+        if "actor" not in provenance:
+            provenance = {"actor": self.take("actor", Name) or IMPORTER, **provenance}
+        return {"provenance": provenance, "extra": self.left or None}
+
+
+def records(where: str, collection: Any, *, text_is: str | None = None) -> Iterator[Fields]:
+    """The records of a map or an array. `text_is` names the field that bare text stands for."""
+    pairs: list[tuple[str, str | None, Any]]
+    if isinstance(collection, dict):
+        pairs = [(f"{where}[{quoted(key)}]", key, value) for key, value in collection.items()]
+    elif isinstance(collection, list | None):
+        pairs = [(f"{where}[{at}]", None, value) for at, value in enumerate(collection or [])]
+    else:
+        raise InvalidRequest(f"{where}: must be a map by id, or an array")
+    for place, key, value in pairs:
+        check_value(place, [key, value])
+        yield Fields(place, {text_is: value} if text_is and isinstance(value, str) else value, key)
+
+
+def _milliseconds(value: Any) -> int:
+    if isinstance(value, str) and value.isdecimal() and len(value) > len("YYYYMMDD"):
+        value = int(value)
+    if isinstance(value, str):
+        moment = datetime.fromisoformat(value)
+        found = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1000
+    elif type(value) in (int, float):
+        found = value if value >= _FIRST_MILLISECONDS else value * 1000
+    else:
+        raise ValueError
+    if not 0 <= found < _LAST_MILLISECONDS:
+        raise ValueError
+    return round(found)

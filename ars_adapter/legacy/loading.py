@@ -1,0 +1,129 @@
+"""Writing a parsed legacy value: every row, and a copy of the source, in one commit.
+
+klappy://canon/constraints/ars-bounded-storage#P1
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from operator import itemgetter
+
+from ars_adapter.account import Account
+from ars_adapter.legacy.fields import IMPORTER
+from ars_adapter.legacy.state import LegacyState
+from ars_adapter.nouns.base import milliseconds
+from ars_adapter.progress import Progress, no_progress
+from ars_adapter.store import ArsStore
+from ars_adapter.tables import BLOB_REFS, LEASES, LOG_ENTRIES, RUNS, SESSIONS, Row, Table, select
+from ars_adapter.writing import Write
+from reservoir import ReservoirError
+
+# The copy's row in blob_refs never rotates and is mirrored, so it marks even a restored store.
+_OWNER = "legacy"
+
+_LIVE = {SESSIONS: "open", LEASES: "active", RUNS: "running"}
+_REQUIRED_TIMES = ("started_at_ms", "claimed_at_ms", "created_at_ms", "updated_at_ms", "at_ms")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImportReport:
+    repeated: bool  # the value had been imported before, so nothing was written
+    rows: dict[str, int]
+    expired_leases: list[str]
+    source_key: str  # the object that holds the copy, once the alarm has run
+
+
+def load(store: ArsStore, state: LegacyState, progress: Progress = no_progress) -> ImportReport:
+    """Import into an account that has had no writes. A repeat changes nothing."""
+    account = store._account
+    counts = {table.name: len(rows) for table, rows in state.rows.items()}
+    superseded = _superseded(state.rows[LEASES])
+    with account.write({"actor": IMPORTER}) as write:
+        if not (repeated := (copy := _earlier_copy(write, state)) is not None):
+            copy = write.keep_body(_OWNER, state.fingerprint, "source", state.source)
+            _write_rows(account, write, state, superseded, progress)
+            facts = {"source_ref": copy["ref"], "rows": counts, "extra": state.unknown}
+            write.log("legacy-imported", facts)
+    assert copy is not None
+    return ImportReport(
+        repeated=repeated, rows=counts, expired_leases=list(superseded), source_key=copy["ref"]
+    )
+
+
+def _earlier_copy(write: Write, state: LegacyState) -> Row | None:
+    for copy in select(write.tx, BLOB_REFS, "WHERE owner_table = ?", _OWNER):
+        if copy["owner_id"] != state.fingerprint:
+            raise _in_use("has already imported another value")
+        return copy
+    if write.next_log_seq > 1:
+        raise _in_use("has been written to, so the old log could not keep its numbers")
+    return None
+
+
+def _in_use(why: str) -> ReservoirError:
+    error = ReservoirError("conflict", f"the account {why}")
+    error.action = "Import into a new account."
+    return error
+
+
+def _superseded(leases: list[Row]) -> dict[str, Row]:
+    """By id, the active leases that a newer one of the same item outlives, and that one."""
+    by_item = defaultdict(list)
+    for lease in leases:
+        if lease["status"] == "active":
+            by_item[lease["item_id"]].append(lease)
+    superseded = {}
+    for rivals in by_item.values():
+        # The sort is stable: of two claimed at the same time, the later in the file stays.
+        *older, newest = sorted(rivals, key=lambda lease: lease["claimed_at_ms"] or 0)
+        superseded |= {lease["id"]: newest for lease in older}
+    return superseded
+
+
+def _write_rows(
+    account: Account,
+    write: Write,
+    state: LegacyState,
+    superseded: dict[str, Row],
+    progress: Progress,
+) -> None:
+    done, total = 0, sum(map(len, state.rows.values()))
+    for table, rows in state.rows.items():
+        for row in sorted(rows, key=itemgetter(table.key)):
+            if table is LEASES and row["id"] in superseded:
+                row = row | {"status": "expired"}
+            row = _completed(account, write, table, row)
+            if table is LOG_ENTRIES:
+                write.log(**row)
+            else:
+                write.put(table, row)
+            done += 1
+            progress("import", done, total)
+    for lease in state.rows[LEASES]:
+        if newest := superseded.get(lease["id"]):
+            held = {name: lease[name] for name in ("item_id", "session_id")}
+            write.log(
+                "lease-expired", {"lease_id": lease["id"], **held, "superseded_by": newest["id"]}
+            )
+
+
+def _completed(account: Account, write: Write, table: Table, given: Row) -> Row:
+    """The row with the times that the file lacks."""
+    row = given | {
+        name: write.now_ms for name in _REQUIRED_TIMES if name in given and given[name] is None
+    }
+    if table not in _LIVE:
+        return row
+    settings = account.settings
+    if table is LEASES:
+        lasts_ms = row["ttl_ms"] = row["ttl_ms"] or milliseconds(settings.lease_ttl_seconds)
+    elif table is SESSIONS:
+        lasts_ms = milliseconds(settings.session_timeout_seconds)
+    else:
+        lasts_ms = milliseconds(settings.run_timeout_seconds)
+    ended_ms = row.pop("ended_at_ms")
+    if row["status"] != _LIVE[table]:
+        return row | {"ended_at_ms": write.now_ms if ended_ms is None else ended_ms}
+    if ended_ms is not None:
+        row["extra"] = {"ended_at_ms": ended_ms, **(row["extra"] or {})}
+    # Afresh, because the frozen store took no heartbeat: nobody loses work for the want of one.
+    return row | {"deadline_ms": account.lease_clock.now_ms(write) + lasts_ms}

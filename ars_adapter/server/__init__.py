@@ -1,0 +1,1 @@
+"""Many accounts in one process: opened on demand, each with alarms and verifies of its own."""

@@ -1,0 +1,170 @@
+"""The accounts of one data folder, of which only so many are open at a time."""
+
+import asyncio
+import logging
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, Self
+
+from ars_adapter.server.schedule import Schedule, has_work
+from ars_adapter.server.settings import SUFFIX, ServerSettings, database_path
+from ars_adapter.server.tenant import READS_AT_ONCE, WRITES_AT_ONCE, Tenant
+from ars_adapter.settings import check_account
+from ars_adapter.tools import TOOLS, check_call
+from reservoir import CapacityRefused, InvalidRequest, ReservoirError
+
+log = logging.getLogger(__name__)
+
+LAST_PASS_SECONDS = 4.0
+# Beside the calls: a pass, a verify, a look at the status, and opening or closing.
+_THREADS_PER_ACCOUNT = WRITES_AT_ONCE + READS_AT_ONCE + 4
+
+
+class Accounts:
+    """`async with Accounts(settings) as accounts:` runs the alarms for as long as the block."""
+
+    def __init__(self, settings: ServerSettings) -> None:
+        self.settings = settings
+        self.tenants: dict[str, Tenant] = {}
+        # Threads start on demand, and there are enough that no account waits for another's.
+        self._threads = ThreadPoolExecutor(
+            settings.max_open_accounts * _THREADS_PER_ACCOUNT, thread_name_prefix="ars-account"
+        )
+        self._schedule = Schedule(settings, self._close_surplus)
+        self._calls: Counter[str] = Counter()
+        self._alarms: dict[str, asyncio.Task[None]] = {}
+        self._chores: list[asyncio.Task[None]] = []
+
+    async def __aenter__(self) -> Self:
+        self.settings.data.mkdir(parents=True, exist_ok=True)
+        self._adopt(self._names_on_disk())
+        verifying = self._schedule.keep_verifying(self.tenants.values())
+        self._chores = [asyncio.create_task(job) for job in (verifying, self._follow_the_folder())]
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._schedule.stopping = True
+        await _cancel([*self._chores, *self._alarms.values()])
+        tenants = list(self.tenants.values())
+        # An open one too: a pass that was cancelled just now had yet to say how far it got.
+        last = [self._schedule.alarm(each) for each in tenants if each.is_open or has_work(each)]
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*last), LAST_PASS_SECONDS)
+        await asyncio.gather(*(tenant.close(even_if_busy=True) for tenant in tenants))
+        self._threads.shutdown(wait=False)
+        for tenant in tenants:
+            if tenant.status and tenant.status.mirror_lag_events:
+                log.warning(
+                    "account %s: %d changes are not mirrored; they wait in its database",
+                    *(tenant.name, tenant.status.mirror_lag_events),
+                )
+
+    async def call(self, account: str, tool: str, arguments: Any) -> dict[str, Any]:
+        """Run a tool. An account's first write makes its database."""
+        tenant = self.tenants.get(account)
+        if tenant is None or tool not in TOOLS or not (tenant.is_open or tenant.path.exists()):
+            self._check_first_call(account, tool, arguments)
+        self._admit(account)
+        tenant = tenant or self._tenant(account)
+        writes = TOOLS[tool].writes
+        self._calls[account] += 1
+        tenant.last_called_at = asyncio.get_running_loop().time()
+        try:
+            async with (
+                tenant.writing if writes else tenant.reading,
+                tenant.opened(create=writes) as store,
+            ):
+                return await tenant.in_thread(store.call, tool, arguments)
+        finally:
+            self._calls -= Counter([account])
+            tenant.called.set()
+            if tenant.is_open:
+                self._start_alarms(tenant)
+            else:
+                self._forget_if_gone(tenant)
+            await self._close_surplus()
+
+    async def read_statuses(self) -> None:
+        await asyncio.gather(*(tenant.read_status() for tenant in self.tenants.values()))
+
+    def _check_first_call(self, account: str, tool: str, arguments: Any) -> None:
+        """So that a mistake leaves no database behind."""
+        path = database_path(self.settings.data, check_account(account))
+        writes = check_call(tool, arguments).writes
+        if path.exists():
+            return
+        if not writes:
+            error = ReservoirError("not_found", f"there is no account {account} here")
+            error.action = "A first write makes an account, and `ars restore` brings one back."
+            raise error
+        if account not in self.tenants and len(self.tenants) >= self.settings.max_accounts:
+            raise ReservoirError(
+                "conflict",
+                "the server has as many accounts as it may (max_accounts)",
+                limit=self.settings.max_accounts,
+                used=len(self.tenants),
+            )
+
+    def _admit(self, account: str) -> None:
+        limit = self.settings.max_open_accounts
+        if account not in self._calls and len(self._calls) >= limit:
+            detail = "too many accounts have calls under way (max_open_accounts)"
+            raise CapacityRefused("overloaded", detail, limit=limit, used=len(self._calls))
+
+    def _tenant(self, name: str) -> Tenant:
+        if name not in self.tenants:
+            self.tenants[name] = Tenant(name, self.settings, self._threads)
+        return self.tenants[name]
+
+    def _start_alarms(self, tenant: Tenant) -> None:
+        if tenant.name not in self._alarms:
+            self._alarms[tenant.name] = asyncio.create_task(self._schedule.keep_alarming(tenant))
+
+    def _forget_if_gone(self, tenant: Tenant) -> None:
+        if tenant.name not in self._calls and not tenant.is_open and not tenant.path.exists():
+            del self.tenants[tenant.name]
+            if alarms := self._alarms.pop(tenant.name, None):
+                alarms.cancel()
+
+    async def _close_surplus(self) -> None:
+        """Close the stores that have gone longest without a call. Their alarms go on."""
+        while True:
+            held = [tenant for tenant in self.tenants.values() if tenant.is_open]
+            idle = [each for each in held if each.is_idle and each.name not in self._calls]
+            if len(held) <= self.settings.max_open_accounts or not idle:
+                return
+            await min(idle, key=lambda tenant: tenant.last_called_at).close()
+
+    async def _follow_the_folder(self) -> None:
+        """Other commands add databases while the server runs, and operators remove them."""
+        while True:
+            await asyncio.sleep(self.settings.alarm_interval_seconds)
+            try:
+                names = await asyncio.to_thread(self._names_on_disk)
+            except OSError as error:
+                log.error("cannot list %s: %s", self.settings.data, error.strerror)
+                continue
+            self._adopt(names)
+            for name in self.tenants.keys() - names:
+                self._forget_if_gone(self.tenants[name])
+
+    def _adopt(self, names: set[str]) -> None:
+        for name in sorted(names):
+            self._start_alarms(self._tenant(name))
+
+    def _names_on_disk(self) -> set[str]:
+        names = set()
+        for path in self.settings.data.iterdir():
+            if path.suffix == SUFFIX:
+                with suppress(InvalidRequest):
+                    names.add(check_account(path.stem))
+        return names
+
+
+async def _cancel(tasks: list[asyncio.Task[None]]) -> None:
+    for task in tasks:
+        task.cancel()
+    for task in tasks:
+        with suppress(asyncio.CancelledError):
+            await task

@@ -1,0 +1,44 @@
+"""How a server runs its accounts."""
+
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ars_adapter.objects import Location
+from ars_adapter.settings import DAY_SECONDS, ArsSettings, ResidentWindow
+from ars_adapter.store import ArsStore
+from reservoir import Clock, Limits
+
+SUFFIX = ".db"
+
+
+def database_path(data: Path, account: str) -> Path:
+    return data / f"{account}{SUFFIX}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    data: Path
+    objects: Location
+    alarm_interval_seconds: float = 5.0
+    verify_interval_seconds: float | None = 7 * DAY_SECONDS
+    # How often an account that is closed and fully mirrored is opened for a pass.
+    rest_seconds: float = 900.0
+    max_accounts: int = 1000
+    max_open_accounts: int = 32
+    retention: ResidentWindow = field(default_factory=ResidentWindow)
+    store: ArsSettings = field(default_factory=ArsSettings)
+    limits: Limits | None = None
+    clock: Clock = time
+
+    def open(self, account: str, *, create: bool) -> ArsStore:
+        return ArsStore.open(
+            database_path(self.data, account),
+            account=account,
+            objects=self.objects,
+            retention=self.retention,
+            limits=self.limits,
+            settings=self.store,
+            create=create,
+            clock=self.clock,
+        )
