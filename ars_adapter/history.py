@@ -61,6 +61,8 @@ class History:
             steps.append(step)
             seq = step.last
         warnings = [f"{error.detail}; an older snapshot was used" for error in damaged]
+        if seq == 0:
+            warnings.append("the objects hold no snapshot and no change, so the store is empty")
         return Plan(manifest, steps, self._newest_epoch, seq, warnings)
 
     def trace(self, epoch: int, seq: int, at_least: int = 0) -> Iterator[Step | ObjectMissing]:

@@ -95,15 +95,20 @@ def enforce_retention_bound(
 ) -> int:
     """klappy://canon/constraints/ars-bounded-storage#P3: a pass leaves a table in its window.
 
-    Only writers that refill the table as fast as it rotates may leave it outside, for the next
-    pass. Returns the number of rows rotated.
+    `rotate` returns how many rows it archived, and no others may leave. Only writers that refill
+    the table meanwhile may leave it outside, for the next pass. Returns the rows rotated.
     """
+    before = usage = measure()
     rotated = 0
     for _ in range(_ROTATION_ROUNDS):
-        if (found := excess(window, measure())) is None:
-            return rotated
+        if (found := excess(window, usage)) is None:
+            break
         rotated += rotate(found)
-    if not rotated:
+        usage = measure()
+    arrived = usage.rows - (before.rows - rotated)
+    if arrived < 0:
+        raise PolicyViolation(P3, f"{-arrived} rows left {table.name} without being archived")
+    if excess(window, usage) and not (rotated and arrived):
         raise PolicyViolation(P3, f"{table.name} is outside its resident window after rotation")
     return rotated
 

@@ -20,8 +20,7 @@ from ars_adapter.snapshot_index import record
 from ars_adapter.tables import MIRRORED, ROTATING, scalar
 from reservoir import Limits, Reader, ReservoirError, StorageFailed
 
-# SQLite would replay a stale -wal into the new database, and so corrupt it.
-_COMPANIONS = ("-wal", "-shm", "-journal", "-headroom", "-headroom-wal")
+_COMPANIONS = ("-shm", "-journal", "-headroom", "-headroom-wal")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,14 +71,16 @@ def restore(
         sync_path(scratch)
         _require_free(target)
         _take_over(layout, plan, store_id)
-        _install(scratch, target)
+        warnings = plan.warnings + _clear_companions(target, epoch)
+        os.link(scratch, target)  # Unlike a rename, this never replaces.
+        sync_path(target.parent)
     return RestoreReport(
         epoch=epoch,
         last_seq=plan.last_seq,
         snapshot=str(plan.manifest.snapshot) if plan.manifest else None,
         rows=rows,
         missing_objects=missing,
-        warnings=plan.warnings,
+        warnings=warnings,
     )
 
 
@@ -113,9 +114,15 @@ def _take_over(objects: Layout, plan: Plan, store_id: str) -> None:
         raise ReservoirError("conflict", "another restore of the account finished first")
 
 
-def _install(scratch: Path, target: Path) -> None:
+def _clear_companions(target: Path, epoch: int) -> list[str]:
+    """SQLite would replay an old -wal into the new database, and so corrupt it."""
+    warnings = []
+    wal, aside = Path(f"{target}-wal"), Path(f"{target}-wal-before-epoch-{epoch}")
+    if wal.exists():
+        # If its database was moved without it, it has the only copy of the last commits.
+        wal.rename(aside)
+        warnings.append(f"the old database's {wal.name} was still there, and is now {aside.name}")
     for suffix in _COMPANIONS:
         Path(f"{target}{suffix}").unlink(missing_ok=True)
     sync_path(target.parent)
-    os.link(scratch, target)  # Unlike a rename, this never replaces.
-    sync_path(target.parent)
+    return warnings

@@ -1,15 +1,18 @@
 """Ending what nobody kept alive. It needs no object, so it goes on while the bucket is down."""
 
 from collections.abc import Callable
+from functools import partial
 
 from ars_adapter.account import Account
 from ars_adapter.nouns import leases, runs, sessions
+from ars_adapter.nouns.base import milliseconds
 from ars_adapter.tables import LEASES, RUNS, SESSIONS, Row, Table, select
 from ars_adapter.writing import Write
 
 PROVENANCE = {"actor": "ars-alarm"}
 
 _EVENTS_PER_COMMIT = 200
+_CLOCK_SLACK_MS = 5_000
 _ITS_SESSION = "(SELECT status FROM sessions WHERE sessions.id = runs.session_id)"
 
 _DUE: tuple[tuple[Table, str, Callable[[Write, Row], None]], ...] = (
@@ -46,10 +49,25 @@ def resume_if_admitting(account: Account) -> bool:
 
 
 def expire(account: Account) -> int:
-    return sum(_end_all(account, *due) for due in _DUE)
+    _pull_in_deadlines(account)
+    return sum(_apply(account, *due) for due in _DUE)
 
 
-def _end_all(account: Account, table: Table, due: str, end: Callable[[Write, Row], None]) -> int:
+def _pull_in_deadlines(account: Account) -> None:
+    """After the clock was set back a day, a dead holder must not keep its item for that day."""
+    timeout_ms = milliseconds(account.settings.session_timeout_seconds)
+
+    def restart(table: Table, write: Write, row: Row) -> None:
+        deadline_ms = account.lease_clock.now_ms(write) + row.get("ttl_ms", timeout_ms)
+        write.put(table, {"deadline_ms": deadline_ms}, over=row)
+
+    for table, status, term in ((SESSIONS, "open", timeout_ms), (LEASES, "active", "ttl_ms")):
+        too_far = f"status = '{status}' AND deadline_ms > ? + {term} + {_CLOCK_SLACK_MS}"
+        _apply(account, table, too_far, partial(restart, table))
+
+
+def _apply(account: Account, table: Table, due: str, change: Callable[[Write, Row], None]) -> int:
+    """Change each row that is due, in small commits. `due` is given the lease clock's time."""
     clock, chosen, count = account.lease_clock, f"WHERE {due} LIMIT 100", 0
     while True:
         with account.reservoir.read() as db:
@@ -59,7 +77,7 @@ def _end_all(account: Account, table: Table, due: str, end: Callable[[Write, Row
         with account.write(PROVENANCE, draining=True) as write:
             # Chosen again, because a heartbeat may have come in between.
             for row in select(write.tx, table, chosen, clock.now_ms(write)):
-                end(write, row)
+                change(write, row)
                 count += 1
                 if len(write.events) >= _EVENTS_PER_COMMIT:
                     break

@@ -25,11 +25,15 @@ class S3Store:
     def __init__(self, bucket: str, prefix: str) -> None:
         has_keys = os.environ.get("AWS_ACCESS_KEY_ID") and os.environ.get("AWS_SECRET_ACCESS_KEY")
         # Without keys obstore would ask the cloud's metadata address, which nobody chose.
-        if not has_keys and os.environ.get(_ROLE_OPT_IN, "").lower() not in ("1", "true"):
+        if not has_keys and not _is_on(_ROLE_OPT_IN):
             raise InvalidRequest(
                 "s3:// objects need AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
                 f"or {_ROLE_OPT_IN}=true to use the role of the machine or container"
             )
+        endpoint = os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT", "")
+        # obstore itself would fail every call with no more than "builder error".
+        if endpoint.lower().startswith("http://") and not _is_on("AWS_ALLOW_HTTP"):
+            raise InvalidRequest("an http:// endpoint is not encrypted; set AWS_ALLOW_HTTP=true")
         # obstore's own retries last three minutes. A tool may be waiting on a read, and the
         # alarm comes round again anyway. An upload hears nothing until it has all been sent.
         self._quick = _client(bucket, prefix, silence=timedelta(seconds=5))
@@ -70,6 +74,10 @@ class S3Store:
 
     def prepare(self) -> None:
         """Making a bucket is its owner's decision."""
+
+
+def _is_on(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true", "on", "yes", "y")
 
 
 def _client(bucket: str, prefix: str, *, silence: timedelta) -> obstore.store.S3Store:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import pytest
 
-from ars_adapter import ArsStore
+from ars_adapter import ArsStore, restore
 from tests.ars.harness import Bucket
 from tests.support import FakeClock, free_port, program, unavailable
 
@@ -56,6 +56,18 @@ def open_store(tmp_path, bucket, clock):
 @pytest.fixture
 def ars(open_store):
     return open_store()
+
+
+@pytest.fixture
+def restored(tmp_path, bucket, open_store):
+    """Restores account acme to a new file, and opens that."""
+
+    def restored(**options):
+        name = f"restored-{secrets.token_hex(4)}"
+        restore(tmp_path / "data" / f"{name}.db", account="acme", objects=bucket)
+        return open_store(name, **options)
+
+    return restored
 
 
 class Minio(NamedTuple):

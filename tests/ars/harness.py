@@ -132,6 +132,15 @@ def every(list_tool, **arguments):
     return items
 
 
+def everything(ars):
+    """The account as the tools show it."""
+    nouns = (ars.sessions, ars.leases, ars.board, ars.workstreams, ars.runs, ars.members)
+    lists = [every(noun.list) for noun in (*nouns, ars.driver_flights, ars.driver_kv)]
+    run_ids = [run["run_id"] for run in every(ars.runs.list)]
+    bodies = [(ars.runs.result(run_id=id), ars.runs.seed(run_id=id)) for id in run_ids]
+    return lists, bodies, whole_log(ars), ars.board.export()
+
+
 def fill_log(ars, entries, data=None):
     """Many entries in one commit, since a sync for each would take too long."""
     with ars._account.write(BY) as write:
@@ -172,3 +181,8 @@ def refused(reason, naming=""):
         yield caught
     assert caught.value.reason == reason, caught.value
     assert naming in caught.value.detail
+
+
+def largest_row_bytes(database):
+    rows = [row for table in MIRRORED for row in query(database, f"SELECT * FROM {table}")]
+    return max(sum(len(str(value).encode()) for value in row if value is not None) for row in rows)
