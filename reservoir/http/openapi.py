@@ -28,7 +28,7 @@ class _Operation(NamedTuple):
     status: int = 200
 
 
-_EVENT = {"application/json": {"schema": {}}, "*/*": {}}
+_EVENT: Json = {"application/json": {"schema": {}}, "*/*": {}}
 _BATCH = {
     "application/json": {"schema": {"type": "array", "items": {}, "minItems": 1}},
     "application/x-ndjson": {},

@@ -53,7 +53,7 @@ class Access:
 class HttpSettings:
     """The bounds on requests, and what is taken from their headers."""
 
-    access: Access = Access()
+    access: Access = field(default_factory=Access)
     max_batch_bytes: int = 16 * MIB
     max_batch_events: int = 10_000
     max_in_flight_bytes: int = 64 * MIB
