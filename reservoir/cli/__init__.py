@@ -9,7 +9,7 @@ from reservoir.cli.append import append
 from reservoir.cli.dead_letters import dead_letters
 from reservoir.cli.serve import serve
 from reservoir.cli.status import status
-from reservoir.cli.terminal import EXIT_FAILED, EXIT_INTERRUPTED, Failure, printable
+from reservoir.cli.terminal import EXIT_INTERRUPTED, Failure, printable
 from reservoir.cli.upkeep import backup, check, prune
 from reservoir.errors import ReservoirError
 
@@ -35,18 +35,19 @@ def main(arguments: list[str] | None = None) -> NoReturn:
         error.show()
         sys.exit(error.exit_code)
     except click.ClickException as error:
-        _exit(error.format_message(), error.exit_code)
+        _exit(Failure(error.format_message(), error.exit_code))
     except click.Abort:
-        _exit("interrupted", EXIT_INTERRUPTED)
+        _exit(Failure("interrupted", EXIT_INTERRUPTED))
     except (ReservoirError, OSError) as error:
-        failure = Failure.of(error)
-        _exit(failure.message, failure.exit_code)
+        _exit(Failure.of(error))
+    except Failure as failure:
+        _exit(failure)
     except Exception as error:
         if sys.flags.dev_mode:
             raise
-        _exit(f"unexpected {error!r}; PYTHONDEVMODE=1 shows where", EXIT_FAILED)
+        _exit(Failure(f"unexpected {error!r}; PYTHONDEVMODE=1 shows where"))
 
 
-def _exit(message: str, status: int) -> NoReturn:
-    click.echo(f"Error: {printable(message)}", err=True)
-    sys.exit(status)
+def _exit(failure: Failure) -> NoReturn:
+    click.echo(f"Error: {printable(failure.message)}", err=True)
+    sys.exit(failure.exit_code)

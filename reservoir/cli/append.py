@@ -106,7 +106,9 @@ class _Load:
         except OSError as error:
             raise self._stopped(Failure.of(error)) from None
         if self.done < self.skip:
-            raise Failure(f"--skip is {self.skip}, but the input has {counted(self.done, 'record')}")
+            raise Failure(
+                f"--skip is {self.skip}, but the input has {counted(self.done, 'record')}"
+            )
 
     def summary(self) -> str:
         known = f" ({self.duplicates:,} more had been stored before)" if self.duplicates else ""
@@ -182,7 +184,7 @@ class _Load:
         failure = Failure.of(error)
         first = self.done + 1
         if error.reason == "outcome_unknown":
-            what = f"records {first} to {self.done + count} may or may not be stored"
+            what = f"{counted(count, 'record')} from record {first} may or may not be stored"
         else:
             what = f"record {first} (line {line}) was refused"
         failure.message = f"{what}: {failure.message}"

@@ -67,9 +67,10 @@ class Command(click.Command):
                 help="A TOML file of settings.",
             )
         )
+        sections = [FileSection, *sections]
         self._flags = {
             setting: SettingFlag(section, setting)
-            for section in (FileSection, *sections)
+            for section in sections
             for setting in section.model_fields
         }
         self.params.extend(self._flags.values())

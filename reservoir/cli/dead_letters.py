@@ -79,7 +79,7 @@ def show(settings: Settings, seq: int, as_json: bool, raw: bool) -> None:
         click.echo(_json(event))
     else:
         details = _details(event) | {"accepted_at": _time(event)}
-        headers = [("header", f"{name}: {text}") for name, text in details.pop("headers").items()]
+        headers = [("header", f"{name}: {text}") for name, text in event.headers.items()]
         for name, value in (*details.items(), *headers):
             if value is not None:
                 click.echo(f"{name:<14}{printable(str(value))}")
@@ -137,7 +137,7 @@ def _time(event: Event) -> str:
 
 def _details(event: Event) -> dict[str, Any]:
     names = ("seq", "id", "accepted_at", "attempts", "error", "size", "content_type", "key")
-    return {name: getattr(event, name) for name in names} | {"headers": dict(event.headers)}
+    return {name: getattr(event, name) for name in names}
 
 
 def _json(event: Event) -> str:
@@ -146,4 +146,4 @@ def _json(event: Event) -> str:
     except UnicodeDecodeError:
         body = {"body_base64": b64encode(event.body).decode()}
     # json.dumps writes printable ASCII only, which is safe on a terminal.
-    return json.dumps(_details(event) | body)
+    return json.dumps(_details(event) | {"headers": event.headers} | body)

@@ -36,10 +36,10 @@ async def _serve(settings: Settings) -> None:
     # Before the file is opened, so that a mistake in these neither creates nor changes it.
     http = settings.build(HttpSection, access=settings.build(AccessSection))
     sink, forwarding = _sink(settings), settings.build(ForwardSection)
-    path = database_path(settings)
+    path, stored = database_path(settings), ingress_keywords(settings)
 
     stop = _Stop()
-    buffer = await AsyncReservoir.open(path, **ingress_keywords(settings))
+    buffer = await AsyncReservoir.open(path, **stored)
     delivery: asyncio.Task[None] | None = None
     try:
         registry = CollectorRegistry()

@@ -3,8 +3,6 @@
 import os
 from typing import Self
 
-import click
-
 from reservoir.errors import InvalidRequest, ReservoirError
 
 EXIT_FAILED = 1
@@ -13,11 +11,12 @@ EXIT_RETRYABLE = os.EX_TEMPFAIL
 EXIT_INTERRUPTED = 130
 
 
-class Failure(click.ClickException):
+class Failure(Exception):
     """Ends the command with one line on standard error."""
 
     def __init__(self, message: str, exit_code: int = EXIT_FAILED) -> None:
         super().__init__(message)
+        self.message = message
         self.exit_code = exit_code
 
     @classmethod

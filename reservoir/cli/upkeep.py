@@ -44,6 +44,7 @@ def backup(settings: Settings, destination: Path) -> None:
 def _kept(snapshot: Snapshot) -> str:
     return (
         f"{snapshot.pending_rows:,} pending, {snapshot.delivered_rows:,} delivered, "
-        f"{counted(snapshot.dead_letter_rows, 'dead letter')}, {counted(snapshot.key_rows, 'key')}, "
+        f"{counted(snapshot.dead_letter_rows, 'dead letter')}, "
+        f"{counted(snapshot.key_rows, 'key')}, "
         f"{size_text(snapshot.database_bytes + snapshot.wal_bytes)} on disk"
     )

@@ -96,7 +96,8 @@ def test_a_failed_sync_is_reported_as_unknown_and_not_as_refused(append, monkeyp
         raise StorageFailed("outcome_unknown", "the sync failed")
 
     monkeypatch.setattr(Reservoir, "append_many", fail)
-    assert "records 2 to 3 may or may not be stored" in append(numbers(3), "--skip", 1).error
+    outcome = append(b"1\n2\n3\n", "--skip", 1)
+    assert "2 records from record 2 may or may not be stored" in outcome.error
 
 
 def test_waiting_for_room_loads_a_file_through_a_small_reservoir(append, db):

@@ -8,7 +8,9 @@ import select
 import signal
 import subprocess
 import sys
+from contextlib import closing
 
+import apsw
 import pytest
 
 from reservoir import Limits, NewEvent, Reservoir, Retention
@@ -202,7 +204,8 @@ def test_prune_removes_what_retention_allows_and_nothing_pending(cli, db):
 def test_check_reports_a_wrong_ledger_and_leaves_it_as_evidence(cli, db, buffer):
     buffer.append("a")
     assert cli("check", "--db", db) == (0, "No problems found.\n", "")
-    falsify_ledger(db)
+    with closing(apsw.Connection(str(db))) as by_hand:
+        by_hand.execute("UPDATE reservoir_ledger SET pending_rows = 3")
     for _ in range(2):
         outcome = cli("check", "--db", db)
         assert "found 1 problem" in outcome.error

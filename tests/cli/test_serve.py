@@ -16,7 +16,7 @@ from standardwebhooks import Webhook
 
 from reservoir import Reservoir
 from tests.support import program
-from tests.support.server import Server, run, wait_for
+from tests.support.server import Server, run
 
 SECRET = "hunter2-hunter2"
 SIGNING_SECRET = "whsec_c2lnbmluZy1zZWNyZXQtZm9yLXRlc3Rz"

@@ -103,7 +103,9 @@ class Server:
 
     def connect(self):
         if self._tls:
-            return http.client.HTTPSConnection("127.0.0.1", self.port, timeout=30, context=self._tls)
+            return http.client.HTTPSConnection(
+                "127.0.0.1", self.port, timeout=30, context=self._tls
+            )
         return http.client.HTTPConnection("127.0.0.1", self.port, timeout=30)
 
     def request(self, method, path, body=None, headers=None):
