@@ -81,8 +81,8 @@ _TENANT_GAUGES: dict[str, tuple[str, Callable[[Tenant], object]]] = {
     "account_open": ("1 while the server holds it open.", lambda tenant: tenant.is_open),
     "alarm_failing": ("1 if the last pass failed.", lambda tenant: tenant.alarm_failure),
     "verify_failing": (
-        "1 if the last scheduled verify found a problem or could not finish.",
-        lambda tenant: tenant.verify_failure,
+        "1 from a scheduled verify that fails until any verify succeeds.",
+        lambda tenant: tenant.verify_is_failing,
     ),
 }
 

@@ -4,7 +4,7 @@ from typing import NoReturn
 
 import click
 
-from ars_adapter.cli.commands import board_export, import_legacy, restore, verify
+from ars_adapter.cli.commands import board_export, import_legacy, restore, snapshot, verify
 from ars_adapter.cli.options import check_environment
 from ars_adapter.cli.serve import serve
 from ars_adapter.cli.terminal import run
@@ -13,7 +13,7 @@ __all__ = ["main"]
 
 
 @click.group(
-    commands=[serve, restore, verify, import_legacy, board_export],
+    commands=[serve, restore, verify, snapshot, import_legacy, board_export],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="ingress-reservoir")

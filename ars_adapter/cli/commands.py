@@ -1,17 +1,18 @@
-"""The commands that work on one account. All but `restore` are safe beside its server."""
+"""The commands that work on one account. All are safe beside its server."""
 
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import click
 
 from ars_adapter import legacy, restoring
-from ars_adapter.cli.options import one_account
+from ars_adapter.cli import options
+from ars_adapter.cli.options import one_account, server_settings
 from ars_adapter.cli.progress import shown_progress
 from ars_adapter.cli.terminal import printable
 from ars_adapter.objects import ObjectStore
-from ars_adapter.server.settings import database_path
-from ars_adapter.settings import ArsSettings
+from ars_adapter.objects.layout import Layout
+from ars_adapter.server.settings import ServerSettings, database_path
 from ars_adapter.store import ArsStore
 from reservoir import InvalidRequest, ReservoirError
 
@@ -35,9 +36,9 @@ def restore(data: Path, objects: ObjectStore, account: str) -> None:
 
 @click.command()
 @one_account
-def verify(data: Path, objects: ObjectStore, account: str) -> None:
+def verify(account: str, **flags: Any) -> None:
     """Check every object, and compare a trial restore with the database."""
-    with _existing(data, objects, account) as store, shown_progress() as progress:
+    with _existing(server_settings(flags), account) as store, shown_progress() as progress:
         report = store.verify(progress=progress)
     _fail_on(report.problems, "verify found faults")
     _say(
@@ -48,20 +49,40 @@ def verify(data: Path, objects: ObjectStore, account: str) -> None:
 
 
 @click.command()
+@one_account
+@click.option("--afresh", is_flag=True, help="The old objects are lost for good: start anew here.")
+@options.store
+def snapshot(account: str, afresh: bool, **flags: Any) -> None:
+    """Take a full snapshot now, which mends any gap in the mirrored changes.
+
+    It runs a whole alarm, so give it the server's settings.
+    """
+    with _existing(server_settings(flags), account) as store, shown_progress() as progress:
+        # A mistyped location would take changes that the real one then never gets.
+        if not afresh and store.status().epoch and not Layout(flags["objects"], account).is_used():
+            error = ReservoirError("not_found", f"account {account} has no objects there")
+            error.action = "Check --objects. If they are lost for good, add --afresh."
+            raise error
+        taken = store.alarm(full=True, progress=progress).took_snapshot
+    _say("Took a full snapshot." if taken else "The account has had no writes.")
+
+
+@click.command()
 @click.argument("file", type=click.File("rb"))
 @one_account
-def import_legacy(file: IO[bytes], data: Path, objects: ObjectStore, account: str) -> None:
+@options.store
+def import_legacy(file: IO[bytes], account: str, **flags: Any) -> None:
     """Import an old ars_state_v1 value into a new account, and mirror it.
 
     It is all or nothing, and safe to repeat. FILE may be - for standard input.
     """
-    # The copy of the source is one body.
-    limit = ArsSettings().max_body_bytes
+    settings = server_settings(flags)
+    limit = settings.store.max_body_bytes  # The copy of the source is one body.
     if len(source := file.read(limit + 1)) > limit:
-        raise InvalidRequest(f"the file is larger than {limit:,} bytes")
+        raise InvalidRequest(f"the file is larger than {limit:,} bytes (--max-body-bytes)")
     state = legacy.parse(source)
-    data.mkdir(parents=True, exist_ok=True)
-    with ArsStore.open(database_path(data, account), account=account, objects=objects) as store:
+    settings.data.mkdir(parents=True, exist_ok=True)
+    with settings.open(account, create=True) as store:
         with shown_progress() as progress:
             report = legacy.load(store, state, progress)
         _describe(report, state)
@@ -76,20 +97,20 @@ def import_legacy(file: IO[bytes], data: Path, objects: ObjectStore, account: st
 
 @click.command()
 @one_account
-def board_export(data: Path, objects: ObjectStore, account: str) -> None:
+def board_export(account: str, **flags: Any) -> None:
     """Print the board as Markdown."""
-    with _existing(data, objects, account) as store:
+    with _existing(server_settings(flags), account) as store:
         markdown: str = store.board.export()["markdown"]
     click.echo(markdown.encode(), nl=False)
 
 
-def _existing(data: Path, objects: ObjectStore, account: str) -> ArsStore:
-    path = database_path(data, account)
+def _existing(settings: ServerSettings, account: str) -> ArsStore:
+    path = database_path(settings.data, account)
     if not path.exists():
         error = ReservoirError("not_found", f"there is no database {path}")
         error.action = "Check --data and --account, or get it back with `ars restore`."
         raise error
-    return ArsStore.open(path, account=account, objects=objects, create=False)
+    return settings.open(account, create=False)
 
 
 def _describe(report: legacy.ImportReport, state: legacy.LegacyState) -> None:

@@ -38,12 +38,13 @@ def load(store: ArsStore, state: LegacyState, progress: Progress = no_progress) 
     counts = {table.name: len(rows) for table, rows in state.rows.items()}
     superseded = _superseded(state.rows[LEASES])
     with account.write({"actor": IMPORTER}) as write:
-        if not (repeated := (copy := _earlier_copy(write, state)) is not None):
+        copy = _earlier_copy(write, state)
+        repeated = copy is not None
+        if copy is None:
             copy = write.keep_body(_OWNER, state.fingerprint, "source", state.source)
             _write_rows(account, write, state, superseded, progress)
             facts = {"source_ref": copy["ref"], "rows": counts, "extra": state.unknown}
             write.log("legacy-imported", facts)
-    assert copy is not None
     return ImportReport(
         repeated=repeated, rows=counts, expired_leases=list(superseded), source_key=copy["ref"]
     )
@@ -71,7 +72,7 @@ def _superseded(leases: list[Row]) -> dict[str, Row]:
     for lease in leases:
         if lease["status"] == "active":
             by_item[lease["item_id"]].append(lease)
-    superseded = {}
+    superseded: dict[str, Row] = {}
     for rivals in by_item.values():
         # The sort is stable: of two claimed at the same time, the later in the file stays.
         *older, newest = sorted(rivals, key=lambda lease: lease["claimed_at_ms"] or 0)
@@ -108,7 +109,7 @@ def _write_rows(
 
 def _completed(account: Account, write: Write, table: Table, given: Row) -> Row:
     """The row with the times that the file lacks."""
-    row = given | {
+    row: Row = given | {
         name: write.now_ms for name in _REQUIRED_TIMES if name in given and given[name] is None
     }
     if table not in _LIVE:

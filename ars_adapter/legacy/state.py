@@ -97,7 +97,7 @@ class _Reader:
 
     def warnings(self) -> list[str]:
         return [
-            f"{noun} status {given} is unknown, and was taken as {status} (records: {count})"
+            f"a {noun} with {given} was taken as {status} (records: {count})"
             for (noun, given, status), count in self._guesses.items()
         ]
 
@@ -155,7 +155,9 @@ class _Reader:
         if status := fields.word("status state", meanings):
             return status
         if name := fields.find("status state"):
-            self._guesses[noun, quoted(fields.left[name]), likely] += 1
+            self._guesses[noun, f"the unknown status {quoted(fields.left[name])}", likely] += 1
+        else:
+            self._guesses[noun, "no status", likely] += 1
         return likely
 
 
@@ -185,7 +187,12 @@ def _seed(fields: Fields) -> Row:
 
 def _member(fields: Fields) -> Row:
     named = {"name": fields.take("name", Name), "role": fields.take("role", Name)}
-    return {"id": fields.id("id member_id"), **named, "data": fields.take("data"), **_stamps(fields)}
+    return {
+        "id": fields.id("id member_id"),
+        **named,
+        "data": fields.take("data"),
+        **_stamps(fields),
+    }
 
 
 def _flight(fields: Fields) -> Row:

@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 LAST_PASS_SECONDS = 4.0
 # Beside the calls: a pass, a verify, a look at the status, and opening or closing.
 _THREADS_PER_ACCOUNT = WRITES_AT_ONCE + READS_AT_ONCE + 4
+# A write that names one of these needs a record that no new account has.
+_RECORD_IDS = ("session_id", "lease_id", "run_id")
 
 
 class Accounts:
@@ -91,10 +93,10 @@ class Accounts:
     def _check_first_call(self, account: str, tool: str, arguments: Any) -> None:
         """So that a mistake leaves no database behind."""
         path = database_path(self.settings.data, check_account(account))
-        writes = check_call(tool, arguments).writes
+        checked = check_call(tool, arguments)
         if path.exists():
             return
-        if not writes:
+        if not checked.writes or checked.verb == "remove" or any(map(arguments.get, _RECORD_IDS)):
             error = ReservoirError("not_found", f"there is no account {account} here")
             error.action = "A first write makes an account, and `ars restore` brings one back."
             raise error

@@ -87,7 +87,7 @@ class Schedule:
                 report = await tenant.in_thread(store.verify, progress=self._end_if_stopping)
         except Exception as error:
             _log_failure(tenant, "verify", error)
-            tenant.verify_failure = _kind(error)
+            tenant.verify_failed_at = self._settings.clock.time()
         else:
             for problem in report.problems[:_PROBLEMS_LOGGED]:
                 log.error("account %s: verify: %s", tenant.name, problem)
@@ -95,7 +95,7 @@ class Schedule:
                 "account %s: verify checked %d objects; problems: %d",
                 *(tenant.name, report.objects_checked, len(report.problems)),
             )
-            tenant.verify_failure = None if report.ok else "problems"
+            tenant.verify_failed_at = None if report.ok else self._settings.clock.time()
         self._verify_tried_at[tenant.name] = self._settings.clock.monotonic()
         await tenant.read_status()
         await self._tidy()

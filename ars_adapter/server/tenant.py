@@ -34,7 +34,7 @@ class Tenant:
         self.last_called_at = 0.0
         self.status: ArsStatus | None = None  # None until it is read, and while it cannot be
         self.alarm_failure: str | None = None
-        self.verify_failure: str | None = None
+        self.verify_failed_at: float | None = None
         self._settings = settings
         self._threads = threads
         self._store: ArsStore | None = None
@@ -49,6 +49,12 @@ class Tenant:
     @property
     def is_idle(self) -> bool:
         return not self._users
+
+    @property
+    def verify_is_failing(self) -> bool:
+        """Until any verify succeeds: an operator's `ars verify` counts too."""
+        succeeded_at = self.status and self.status.last_verify_success_at
+        return self.verify_failed_at is not None and self.verify_failed_at >= (succeeded_at or 0)
 
     async def in_thread(self, work: Callable[..., T], /, *args: Any, **named: Any) -> T:
         loop = asyncio.get_running_loop()
