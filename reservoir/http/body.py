@@ -6,11 +6,13 @@ stalled to one that is still moving. So a client cannot keep room by being slow.
 """
 
 import asyncio
+import gzip
+import io
+import math
 import zlib
-from collections.abc import Iterator
 from typing import NamedTuple
 
-from aiohttp import HttpVersion11, web
+from aiohttp import HttpVersion11, hdrs, web
 
 from reservoir.errors import (
     CapacityRefused,
@@ -25,8 +27,6 @@ from reservoir.http.records import media_type
 # Below this rate an upload falls behind the clock, so that a trickle times out as silence does.
 _MIN_BYTES_PER_SECOND = 4096
 _STALLED_AFTER_SECONDS = 1.0
-_INFLATE_STEP_BYTES = 256 * 1024
-_MAX_GZIP_MEMBERS = 1024
 
 
 class BodyLimit(NamedTuple):
@@ -42,10 +42,10 @@ class BodyLimit(NamedTuple):
 class _Upload:
     """A body that is still arriving."""
 
-    def __init__(self, timer: asyncio.Timeout, now: float) -> None:
-        self.timer = timer
+    def __init__(self, timeout_seconds: float) -> None:
+        self.timer = asyncio.timeout(timeout_seconds)
         self.data = bytearray()
-        self.kept_up_until = now
+        self.kept_up_until = asyncio.get_running_loop().time()
         self.dropped: ReservoirError | None = None
 
 
@@ -55,6 +55,8 @@ class BodyReader:
         self._timeout_seconds = timeout_seconds
         self._used_bytes = 0
         self._uploads: set[_Upload] = set()
+        # A body is charged only once it is inflated, so only one at a time may be.
+        self._inflating = asyncio.Lock()
 
     @property
     def uploading(self) -> bool:
@@ -66,7 +68,7 @@ class BodyReader:
         size = content.total_bytes
         if size > limit.max_bytes or self._used_bytes + size > self._max_bytes:
             return None
-        if not content.is_eof() or content.exception() or "Content-Encoding" in request.headers:
+        if not content.is_eof() or content.exception() or hdrs.CONTENT_ENCODING in request.headers:
             return None
         body = content.read_nowait()
         if len(body) != size:
@@ -79,25 +81,23 @@ class BodyReader:
         if limit.max_bytes > self._max_bytes:
             # It would be told to retry, and could never fit.
             limit = BodyLimit(self._max_bytes, limit.reason, "max_in_flight_bytes")
-        decoder = _decoder_for(request, limit)
-        now = asyncio.get_running_loop().time()
-        upload = _Upload(asyncio.timeout_at(now + self._timeout_seconds), now)
-        self._uploads.add(upload)
+        if not _is_gzip(request):
+            return await self._receive(request, limit, limit.max_bytes)
+        if request.body_exists and request.content.total_compressed_bytes is not None:
+            return await self._receive_inflated(request, limit)
+
+        # Noise grows a little when it is compressed.
+        at_worst_bytes = min(limit.max_bytes + limit.max_bytes // 4 + 1024, self._max_bytes)
+        packed = await self._receive(request, limit, at_worst_bytes)
         try:
-            async with upload.timer:
-                await _invite(request)
-                await self._receive(request, upload, decoder, limit)
-            if decoder.received_bytes != request.content.total_bytes:
-                raise RuntimeError("a middleware of the host has consumed the request's body")
-            decoder.finish(upload.data)
-            body = bytes(upload.data)
-            self._used_bytes += len(body)
-            return body
-        except TimeoutError:
-            detail = f"the body stalled for {self._timeout_seconds:g} s (read_timeout_seconds)"
-            raise upload.dropped or ReservoirError("request_timeout", detail) from None
+            async with self._inflating:
+                body = await asyncio.to_thread(_inflate, packed, limit.max_bytes + 1)
         finally:
-            self._discard(upload)
+            self.release(packed)
+        if len(body) > limit.max_bytes:
+            raise limit.exceeded()
+        self._charge(len(body))
+        return body
 
     def release(self, body: bytes) -> None:
         self._used_bytes -= len(body)
@@ -106,27 +106,58 @@ class BodyReader:
         for upload in list(self._uploads):
             self._drop(upload, ReservoirClosed("the server stopped before the body had arrived"))
 
-    async def _receive(
-        self, request: web.Request, upload: _Upload, decoder: "_Plain", limit: BodyLimit
-    ) -> None:
-        loop = asyncio.get_running_loop()
-        complete = False
-        while not complete:
-            chunk = await _next_chunk(request, first=not decoder.received_bytes)
-            if upload.dropped:
-                raise upload.dropped
-            complete = request.content.at_eof()
-            now = loop.time()
-            for piece in decoder.feed(chunk):
-                if len(upload.data) + len(piece) > limit.max_bytes:
-                    raise limit.exceeded()
-                self._charge(len(piece), upload, now if complete else now - _STALLED_AFTER_SECONDS)
-                upload.data += piece
-            earned_seconds = len(chunk) / _MIN_BYTES_PER_SECOND
-            upload.kept_up_until = min(now, upload.kept_up_until + earned_seconds)
-            upload.timer.reschedule(upload.kept_up_until + self._timeout_seconds)
+    async def _receive_inflated(self, request: web.Request, limit: BodyLimit) -> bytes:
+        """A host's aiohttp takes truncated gzip for whole: trust only JSON that closes itself."""
+        body = await self._receive(request, limit, limit.max_bytes)
+        is_json = media_type(request.headers.get(hdrs.CONTENT_TYPE, "")) == "application/json"
+        if is_json and body.rstrip().endswith((b"}", b"]")):
+            return body
+        self.release(body)
+        raise ReservoirError(
+            "unsupported_encoding",
+            "the gzip may be truncated: this server's own decompression cannot tell, so it "
+            "takes gzip only for a whole object or array sent as application/json. "
+            "Send it plain, or run the server with auto_decompress=False",
+        )
 
-    def _charge(self, size: int, upload: _Upload, drop_if_behind: float) -> None:
+    async def _receive(self, request: web.Request, limit: BodyLimit, max_bytes: int) -> bytes:
+        if (request.content_length or 0) > max_bytes:
+            raise limit.exceeded()
+        _invite(request)
+        upload = _Upload(self._timeout_seconds)
+        self._uploads.add(upload)
+        try:
+            async with upload.timer:
+                complete = False
+                while not complete:
+                    chunk = await _next_chunk(request, first=not upload.data)
+                    if len(upload.data) + len(chunk) > max_bytes:
+                        raise limit.exceeded()
+                    complete = request.content.at_eof()
+                    self._add(upload, chunk, complete)
+                    del chunk  # or every stalled upload would keep one, uncharged
+            if len(upload.data) != request.content.total_bytes:
+                raise RuntimeError("a middleware of the host has consumed the request's body")
+            self._used_bytes += len(upload.data)
+            return bytes(upload.data)
+        except TimeoutError:
+            detail = f"the body stalled for {self._timeout_seconds:g} s (read_timeout_seconds)"
+            raise upload.dropped or ReservoirError("request_timeout", detail) from None
+        finally:
+            self._discard(upload)
+
+    def _add(self, upload: _Upload, chunk: bytes, complete: bool) -> None:
+        if upload.dropped:
+            raise upload.dropped
+        now = asyncio.get_running_loop().time()
+        self._charge(len(chunk), upload, math.inf if complete else now - _STALLED_AFTER_SECONDS)
+        upload.data += chunk
+        upload.kept_up_until = min(now, upload.kept_up_until + len(chunk) / _MIN_BYTES_PER_SECOND)
+        upload.timer.reschedule(upload.kept_up_until + self._timeout_seconds)
+
+    def _charge(
+        self, size: int, upload: _Upload | None = None, drop_if_behind: float = math.inf
+    ) -> None:
         if (short_bytes := self._used_bytes + size - self._max_bytes) > 0:
             behind = [
                 other
@@ -155,9 +186,26 @@ class BodyReader:
         upload.data.clear()
 
 
-async def _invite(request: web.Request) -> None:
+def _is_gzip(request: web.Request) -> bool:
+    encoding = ", ".join(request.headers.getall(hdrs.CONTENT_ENCODING, ())).lower()
+    if encoding not in ("", "identity", "gzip", "x-gzip"):
+        raise ReservoirError("unsupported_encoding", f"Content-Encoding {encoding!r} is not gzip")
+    return encoding.endswith("gzip")
+
+
+def _inflate(packed: bytes, max_bytes: int) -> bytes:
+    if not packed:
+        raise InvalidEvent("invalid_event", "the body is empty, which is not valid gzip")
+    try:
+        with gzip.open(io.BytesIO(packed)) as file:
+            return file.read(max_bytes)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InvalidEvent("invalid_event", f"the body is not valid gzip: {error}") from None
+
+
+def _invite(request: web.Request) -> None:
     """Answers `Expect`, now that the token and the declared size have passed."""
-    expected = request.headers.get("Expect", "").lower() == "100-continue"
+    expected = request.headers.get(hdrs.EXPECT, "").lower() == "100-continue"
     if expected and request.version == HttpVersion11 and request.transport is not None:
         request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
@@ -170,95 +218,6 @@ async def _next_chunk(request: web.Request, *, first: bool) -> bytes:
     try:
         return await content.readany()
     except web.RequestPayloadError:
-        raise _undecodable("the body does not match its Content-Encoding") from None
+        raise InvalidEvent("invalid_event", "the body is not encoded as its headers say") from None
     except (OSError, RuntimeError):
         raise InvalidRequest("the connection closed before the body had arrived") from None
-
-
-class _Plain:
-    def __init__(self) -> None:
-        self.received_bytes = 0
-
-    def feed(self, chunk: bytes) -> Iterator[bytes]:
-        self.received_bytes += len(chunk)
-        yield chunk
-
-    def finish(self, body: bytearray) -> None:
-        """Raises if the body was cut short."""
-
-
-class _Gzip(_Plain):
-    """Inflates in steps, so that a bomb is stopped at the limit."""
-
-    def __init__(self, limit: BodyLimit) -> None:
-        super().__init__()
-        self._limit = limit
-        self._member = zlib.decompressobj(16 + zlib.MAX_WBITS)
-        self._members = 1
-
-    def feed(self, chunk: bytes) -> Iterator[bytes]:
-        self.received_bytes += len(chunk)
-        # Empty blocks inflate to nothing, and could go on for ever.
-        if self.received_bytes > _gzipped_at_worst(self._limit.max_bytes):
-            raise self._limit.exceeded()
-        while chunk:
-            if self._member.eof:
-                self._next_member()
-            try:
-                yield self._member.decompress(chunk, _INFLATE_STEP_BYTES)
-            except zlib.error as error:
-                cause = str(error).rpartition(": ")[2]
-                raise _undecodable(f"the body is not valid gzip: {cause}") from None
-            chunk = self._member.unused_data if self._member.eof else self._member.unconsumed_tail
-
-    def finish(self, body: bytearray) -> None:
-        if not self._member.eof:
-            raise _undecodable("the body is truncated gzip")
-
-    def _next_member(self) -> None:
-        self._members += 1
-        if self._members > _MAX_GZIP_MEMBERS:
-            raise _undecodable(f"the body has more than {_MAX_GZIP_MEMBERS} gzip members")
-        self._member = zlib.decompressobj(16 + zlib.MAX_WBITS)
-
-
-class _InflatedByHost(_Plain):
-    """aiohttp takes truncated gzip for whole, so only JSON that closes itself can be trusted."""
-
-    def __init__(self, content_type: str) -> None:
-        super().__init__()
-        self._is_document = media_type(content_type) == "application/json"
-
-    def finish(self, body: bytearray) -> None:
-        if not (self._is_document and body.rstrip().endswith((b"}", b"]"))):
-            raise ReservoirError(
-                "unsupported_encoding",
-                "the gzip may be truncated: this server's own decompression cannot tell, so it "
-                "takes gzip only for a whole object or array sent as application/json. "
-                "Send it plain, or run the server with auto_decompress=False",
-            )
-
-
-def _decoder_for(request: web.Request, limit: BodyLimit) -> _Plain:
-    """Refuses what can be refused from the headers alone."""
-    encoding = ", ".join(request.headers.getall("Content-Encoding", ())).lower()
-    declared_bytes = request.content_length or 0
-    if encoding in ("", "identity"):
-        if declared_bytes > limit.max_bytes:
-            raise limit.exceeded()
-        return _Plain()
-    if encoding not in ("gzip", "x-gzip"):
-        raise ReservoirError("unsupported_encoding", f"Content-Encoding {encoding!r} is not gzip")
-    if declared_bytes > _gzipped_at_worst(limit.max_bytes):
-        raise limit.exceeded()
-    if request.body_exists and request.content.total_compressed_bytes is not None:
-        return _InflatedByHost(request.headers.get("Content-Type", ""))
-    return _Gzip(limit)
-
-
-def _undecodable(detail: str) -> InvalidEvent:
-    return InvalidEvent("invalid_event", detail)
-
-
-def _gzipped_at_worst(size: int) -> int:
-    return size + size // 4 + 1024

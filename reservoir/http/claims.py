@@ -90,16 +90,17 @@ class Claims:
         hands_back: bool = False,
     ) -> web.Response:
         token, claimed = tokens.unpack(request.match_info["token"])
-        seqs = set(claimed if asked.seqs is UNSET else asked.seqs)
+        if asked.seqs is UNSET:
+            seqs = set(claimed) - self._handed_back.among(token, claimed)
+        else:
+            seqs = set(asked.seqs)
         lost = seqs.difference(claimed)
         count = 0
         try:
             count = await settle([Lease(seq, token) for seq in claimed if seq in seqs])
         except LeaseLost as error:
             lost.update(error.seqs)
-        if asked.seqs is UNSET:
-            lost -= self._handed_back.among(token, claimed)
-        elif hands_back:
+        if hands_back and asked.seqs is not UNSET:
             self._handed_back.add(token, claimed, seqs - lost)
         if lost:
             raise LeaseLost(lost)

@@ -22,6 +22,8 @@ log = logging.getLogger("reservoir.http")
 
 # Uploads get this long to arrive, and then handlers get it to answer.
 _GRACE_SECONDS = 4.0
+# To aiohttp, a timeout of zero is for ever.
+_MOMENT_SECONDS = 0.001
 # aiohttp buffers twice this for each connection, outside the cap on bytes in flight.
 _READ_BUFFER_BYTES = 32 * 1024
 _MAX_HEADERS = 64
@@ -153,6 +155,10 @@ class _Connection(web.RequestHandler):
         super().resume_writing()
         if self._unread_timer is not None:
             self._unread_timer.cancel()
+
+    async def shutdown(self, timeout: float | None = None) -> None:
+        # With nothing to answer, aiohttp would still wait for the rest of a refused body.
+        await super().shutdown(timeout if self._request_in_progress else _MOMENT_SECONDS)
 
     def handle_error(
         self,

@@ -9,6 +9,7 @@ import tracemalloc
 import pytest
 
 from reservoir import EventTooLarge
+from reservoir.http import HttpSettings
 from reservoir.http.records import split_array, split_lines
 from tests.http.client import FORM, GZIP, JSON, LINES
 
@@ -177,7 +178,7 @@ async def test_no_member_of_concatenated_gzip_is_dropped(server):
 async def test_gzip_cut_or_damaged_anywhere_is_refused(server):
     whole = gzip.compress(b"1\n2\n3\n")
     damaged = [whole[:length] for length in range(len(whole))]
-    damaged += [whole + whole[:-1], whole + b"junk", whole[:-8] + bytes(8), b"plain", whole * 1025]
+    damaged += [whole + whole[:-1], whole + b"junk", whole[:-8] + bytes(8), b"plain"]
     for body in damaged:
         reply = await server.batch(body, LINES | GZIP)
         assert reply.refusal == (400, "invalid_event")
@@ -216,4 +217,28 @@ async def test_gzip_that_inflates_to_nothing_cannot_go_on_for_ever(serve):
 async def test_other_encodings_are_refused(server, encoding):
     reply = await server.append(b"x", {"Content-Encoding": encoding})
     assert reply.refusal == (415, "unsupported_encoding")
+    assert await server.stored() == []
+
+
+@pytest.mark.parametrize("protocol", [b"h2c", b"websocket"])
+async def test_an_offer_to_upgrade_does_not_cost_the_body(server, protocol):
+    offer = (b"Connection: Upgrade", b"Upgrade: " + protocol)
+    together = await server.begin(*offer, length=3, sent=b"one")
+    assert (await together.reply()).status == 202
+    apart = await server.begin(*offer, length=3)
+    await server.catch_up()
+    await apart.send(b"two")
+    assert (await apart.reply()).status == 202
+    assert await server.stored() == [b"one", b"two"]
+
+
+async def test_broken_chunking_stores_nothing_wherever_it_begins(serve):
+    server = await serve(HttpSettings(read_timeout_seconds=0.3))
+    at_once = await server.begin(length=None, sent=b"1\r\nx\r\nzz\r\n")
+    later = await server.begin(length=None, sent=b"1\r\nx\r\n")
+    await server.catch_up()
+    await later.send(b"zz\r\n0\r\n\r\n")
+    assert (await at_once.reply()).refusal == (400, "invalid_request")
+    # Once a handler has begun, aiohttp tells it nothing: the body only stops.
+    assert (await later.reply()).status in (400, 408)
     assert await server.stored() == []
