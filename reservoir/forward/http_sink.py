@@ -4,6 +4,7 @@ import asyncio
 import base64
 import hashlib
 import os
+import re
 import ssl
 import time
 from collections.abc import Collection, Mapping
@@ -18,7 +19,7 @@ from yarl import URL
 
 from reservoir.errors import InvalidRequest
 from reservoir.events import Event
-from reservoir.forward.sink import HEADER_NAME, Failure, Kind, Sink, presentable, unsendable_header
+from reservoir.forward.sink import Failure, Kind, Sink, presentable
 from reservoir.limits import MIB, checked_integer
 from reservoir.signatures import sign, signing_key
 
@@ -35,6 +36,7 @@ _RESERVED = frozenset(
         *("upgrade", "accept-encoding", "idempotency-key"),
     }
 )
+_HEADER_NAME = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
 _LINE_BREAKS_TO_SPACES = bytes.maketrans(b"\r\n", b"  ")
 
 
@@ -100,8 +102,6 @@ class HttpSink(Sink):
         return sends
 
     async def send(self, events: list[Event]) -> Failure | None:
-        if failure := unsendable_header(events[0]):
-            return failure
         body, headers = self._request(events)
         self._session = self._session or aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),  # the forwarder limits concurrency
@@ -226,7 +226,7 @@ def _checked_url(url: str) -> URL:
 
 def _checked_headers(headers: Mapping[str, str]) -> CIMultiDict[str]:
     for name, value in headers.items():
-        if not HEADER_NAME.fullmatch(name):
+        if not _HEADER_NAME.fullmatch(name):
             raise InvalidRequest("an outgoing header's name has a space, a colon or the like")
         if name.lower() in _RESERVED:
             raise InvalidRequest(f"the {name} header is the forwarder's to set")

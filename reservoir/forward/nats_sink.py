@@ -3,17 +3,14 @@
 import asyncio
 import re
 from contextlib import suppress
-from typing import TYPE_CHECKING
 from urllib.parse import unquote, urlsplit
 
 from reservoir.errors import InvalidRequest
 from reservoir.events import Event
-from reservoir.forward.sink import Failure, Kind, Sink, describe, unsendable_header
-
-if TYPE_CHECKING:
-    from nats.aio.client import Client
+from reservoir.forward.sink import Failure, Kind, Sink, describe
 
 CONNECT_SECONDS = 5
+PING_SECONDS = 20
 NO_TIMEOUT_SECONDS = 1e9  # the forwarder has its own
 
 _SUBJECT = re.compile(r"[^\s.*>]+(\.[^\s.*>]+)*")
@@ -31,7 +28,7 @@ class NatsSink(Sink):
             import nats  # noqa: F401
         except ImportError:
             raise InvalidRequest(
-                "forwarding to NATS needs the nats extra: pip install 'nats-py>=2.10'"
+                "forwarding to NATS needs the nats extra: install ingress-reservoir[nats]"
             ) from None
         try:
             parts = urlsplit(url.strip())
@@ -48,8 +45,7 @@ class NatsSink(Sink):
         self.name = f"{self._server}/{self._subject}"
         self._user, self._password = unquote(parts.username or ""), unquote(parts.password or "")
         self._secrets = [self._password or self._user]
-        self._client: Client | None = None
-        self._closed = asyncio.Event()
+        self._connection: _Connection | None = None
         self._connecting = asyncio.Lock()
 
     def __repr__(self) -> str:
@@ -60,8 +56,6 @@ class NatsSink(Sink):
         from nats.js.errors import APIError, NoStreamResponseError
 
         [event] = events
-        if failure := unsendable_header(event):
-            return failure
         # Headers named Nats-* are commands to the stream: Nats-Rollup would empty it.
         headers = {
             name: value
@@ -70,12 +64,14 @@ class NatsSink(Sink):
         }
         headers |= {"Content-Type": event.content_type, "Nats-Msg-Id": event.id}
         try:
-            client = await self._connected()
+            connection = await self._connected()
             # The client counts only the body. The server counts headers too, and hangs up.
-            if (size := _message_bytes(event.body, headers)) > client.max_payload:
-                error = f"{size} bytes with headers; the server takes {client.max_payload}"
-                return Failure(Kind.REJECTED, error)
-            return await self._publish(client, event.body, headers)
+            size, limit = _message_bytes(event.body, headers), connection.client.max_payload
+            if size > limit:
+                return Failure(
+                    Kind.REJECTED, f"{size} bytes with headers; the server takes {limit}"
+                )
+            await connection.publish(self._subject, event.body, headers)
         except NoStreamResponseError:
             return Failure(Kind.OUTAGE, f"no stream takes the subject {self._subject}")
         except APIError as error:
@@ -83,64 +79,80 @@ class NatsSink(Sink):
             return Failure(kind, describe(error, self._secrets))
         except (Error, OSError) as error:
             return Failure(Kind.OUTAGE, describe(error, self._secrets))
+        return None
 
     async def close(self) -> None:
-        client, self._client = self._client, None
-        if client:
-            with suppress(OSError):  # it flushes first, and the server may be gone
-                await client.close()
-        # Both belong to the event loop that used them.
-        self._closed, self._connecting = asyncio.Event(), asyncio.Lock()
+        connection, self._connection = self._connection, None
+        self._connecting = asyncio.Lock()  # the old one belongs to the event loop that used it
+        if connection:
+            await connection.close()
 
-    async def _publish(
-        self, client: "Client", body: bytes, headers: dict[str, str]
-    ) -> Failure | None:
-        publish = client.jetstream().publish(
-            self._subject, body, timeout=NO_TIMEOUT_SECONDS, headers=headers
-        )
-        ack, closed = asyncio.create_task(publish), asyncio.create_task(self._closed.wait())
-        try:
-            # The client would go on waiting for an ack on a connection that has gone.
-            await asyncio.wait((ack, closed), return_when=asyncio.FIRST_COMPLETED)
-            if not ack.done():
-                return Failure(Kind.OUTAGE, "the connection closed before the stream's ack")
-            ack.result()
-            return None
-        finally:
-            ack.cancel()
-            closed.cancel()
+    async def _connected(self) -> "_Connection":
+        async with self._connecting:
+            if self._connection and self._connection.works():
+                return self._connection
+            if self._connection:
+                await self._connection.close()
+            connection = self._connection = _Connection()
+            await connection.open(self._server, self._user, self._password)
+            return connection
 
-    async def _connected(self) -> "Client":
+
+class _Connection:
+    """Ends at its first error. The forwarder decides when to try again, not the client."""
+
+    def __init__(self) -> None:
         from nats.aio.client import Client
 
-        async with self._connecting:
-            if self._client and self._client.is_connected:
-                return self._client
-            if self._client:
-                with suppress(OSError):
-                    await self._client.close()
-            client = self._client = Client()
-            closed = self._closed = asyncio.Event()
+        self.client = Client()
+        self._ended: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
 
-            async def on_closed() -> None:
-                closed.set()
+    def works(self) -> bool:
+        return self.client.is_connected and not self._ended.done()
 
-            async def on_error(_: Exception) -> None:
-                """The default logs a traceback each time; the send reports the failure."""
+    async def open(self, server: str, user: str, password: str) -> None:
+        from nats.errors import NoServersError
 
-            # The forwarder decides when to try again, so the client must not queue and reconnect.
-            await client.connect(
-                self._server,
+        try:
+            await self.client.connect(
+                server,
                 allow_reconnect=False,
+                # Even so, the first connection would be tried for two minutes; zero is for ever.
+                max_reconnect_attempts=1,
+                reconnect_time_wait=0,
                 connect_timeout=CONNECT_SECONDS,
-                ping_interval=20,
-                user=self._user if self._password else None,
-                password=self._password or None,
-                token=None if self._password else self._user or None,
-                closed_cb=on_closed,
-                error_cb=on_error,
+                ping_interval=PING_SECONDS,
+                user=user if password else None,
+                password=password or None,
+                token=None if password else user or None,
+                closed_cb=self._end,
+                error_cb=self._end,
             )
-            return client
+        except NoServersError:
+            raise self._ended.result() from None
+
+    async def publish(self, subject: str, body: bytes, headers: dict[str, str]) -> None:
+        """Return only on the stream's ack."""
+        ack = asyncio.create_task(
+            self.client.jetstream().publish(subject, body, NO_TIMEOUT_SECONDS, headers=headers)
+        )
+        try:
+            # The client would go on waiting for an ack that can no longer come.
+            await asyncio.wait((ack, self._ended), return_when=asyncio.FIRST_COMPLETED)
+            if not ack.done():
+                raise self._ended.result()
+            ack.result()
+        finally:
+            ack.cancel()
+
+    async def close(self) -> None:
+        await self._end()
+        with suppress(OSError):  # it flushes first, and the server may be gone
+            await self.client.close()
+
+    async def _end(self, error: Exception | None = None) -> None:
+        if not self._ended.done():
+            self._ended.set_result(error or ConnectionError("closed before the stream's ack"))
 
 
 def _message_bytes(body: bytes, headers: dict[str, str]) -> int:

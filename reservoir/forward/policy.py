@@ -237,7 +237,7 @@ class Policy:
             self._ready.extendleft([event] for event in reversed(send.events))
         else:
             self._decide(Action.RETRY, send.events, failure.error)
-        if self.pace.state is not was:
+        if self.pace.state is not was or self._settings.ordered:
             self._hand_back_ready()
         if self.pace.state is State.BACKOFF:
             self._hand_back_resting()

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from reservoir.events import Event
 
 MAX_ERROR_CHARACTERS = 400
-HEADER_NAME = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
 
 _URL = re.compile(r"(://)(?:[^\s/]*@)?([^\s/?#'\"]*)[^\s'\"]*")
 
@@ -56,11 +55,3 @@ def presentable(text: str, secrets: Iterable[str] = ()) -> str:
 
 def describe(error: BaseException, secrets: Iterable[str] = ()) -> str:
     return presentable(f"{type(error).__name__}: {error}", secrets).removesuffix(":")
-
-
-def unsendable_header(event: Event) -> Failure | None:
-    """Refuse a name such as `Host: x`, which the library can store but would forge a header."""
-    for name in event.headers:
-        if not HEADER_NAME.fullmatch(name):
-            return Failure(Kind.REJECTED, presentable(f"{name!r} is not a valid header name"))
-    return None

@@ -84,6 +84,24 @@ async def test_each_event_is_in_the_stream_once_after_a_kill_midway(buffer, serv
     assert len(messages) == 300
 
 
+async def test_a_server_that_is_not_there_is_an_outage_with_its_cause(buffer, server):
+    await buffer.append(b"x")
+    sink = NatsSink(server.url)
+    failure = await sink.send(await buffer.claim())
+    await sink.close()
+    assert (failure.kind, failure.error.partition(":")[0]) == ("outage", "ConnectionRefusedError")
+
+
+async def test_a_forbidden_subject_is_an_outage_with_its_cause(buffer, server, tmp_path, caplog):
+    config = tmp_path / "nats.conf"
+    config.write_text("authorization {users=[{user: me, password: pw, permissions: {publish: x}}]}")
+    await server.start("--config", config)
+    await buffer.append(b"x")
+    async with forwarding(buffer, NatsSink(server.url.replace("//", "//me:pw@"))) as forwarder:
+        await until(lambda: metric(forwarder, "failures_total", kind="outage") > 1)
+    assert 'permissions violation for publish to "events.in"' in caplog.text.lower()
+
+
 async def test_only_a_streams_ack_counts(buffer, server, caplog):
     await server.start()
     await buffer.append(b"x")
