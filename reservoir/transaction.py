@@ -108,7 +108,8 @@ class Transaction(Reader):
         return self._write.db.in_transaction
 
     def _check_committable(self) -> None:
-        write = self._use(lambda: self._write)
+        write = self._write
+        self._use(lambda: write.db.guard.check_foreign_keys(write.db))
         changed = write.db.total_changes() != write.changes_before
         # Only draining may use the headroom. Admission has checked the events, but not the rest.
         full = admission.no_room(write.ledger, write.available, 0)

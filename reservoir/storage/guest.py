@@ -46,6 +46,8 @@ _FIXED_PRAGMAS = {
     "wal_autocheckpoint",
     "writable_schema",
 }
+_REFERENCES_TO_OURS = """SELECT 1 FROM sqlite_schema AS t, pragma_foreign_key_list(t.name) AS k
+WHERE t.type = 'table' AND lower(k."table") GLOB 'reservoir_*'"""
 _MISTAKES = (
     apsw.SQLError,
     apsw.BindingsError,
@@ -80,6 +82,16 @@ class Guard:
 
     def __init__(self) -> None:
         self._watching = False
+        self._defined_tables = False
+
+    def check_foreign_keys(self, db: apsw.Connection) -> None:
+        """Call before a commit. The authorizer is not shown what a new table refers to."""
+        defined_tables, self._defined_tables = self._defined_tables, False
+        if defined_tables and db.execute(_REFERENCES_TO_OURS).fetchall():
+            raise InvalidRequest(
+                "a foreign key may not refer to a reservoir_* table, whose rows are pruned; "
+                "store the seq as a plain number"
+            )
 
     def execute(self, db: apsw.Connection, sql: str, params: Params) -> Rows:
         self._watching = True
@@ -106,6 +118,7 @@ class Guard:
     def authorize(self, action: int, first: str | None, second: str | None, *_: object) -> int:
         if not self._watching:
             return apsw.SQLITE_OK
+        self._defined_tables |= action in (apsw.SQLITE_CREATE_TABLE, apsw.SQLITE_ALTER_TABLE)
         if action == apsw.SQLITE_PRAGMA:
             denied = second is not None and str(first).lower() in _FIXED_PRAGMAS
         else:

@@ -56,9 +56,10 @@ def _admit(write: Write, sizes: list[int], allowance: admission.Allowance | None
         return
     limits, ledger = write.settings.limits, write.ledger
     rows, size = len(sizes), sum(sizes)
-    if too_large := admission.oversize(limits, sizes):
-        raise too_large
-    refusal = admission.refusal(limits, ledger, write.unpromised(), rows, size)
+    refusal: ReservoirError | None = admission.oversize(limits, sizes)
+    if refusal and refusal.reason == "event_too_large":
+        raise refusal
+    refusal = refusal or admission.refusal(limits, ledger, write.unpromised(), rows, size)
     if refusal and not (allowance and allowance.take(limits, ledger, rows, size)):
         admission.latch(limits, ledger, refusal)
         raise refusal

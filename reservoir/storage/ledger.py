@@ -101,6 +101,11 @@ def recount(db: Database, stored: Ledger) -> Ledger:
     return true
 
 
+def drop_stray_states(db: Database) -> None:
+    """What is left of events that were deleted by hand."""
+    db.execute("DELETE FROM reservoir_states WHERE seq NOT IN (SELECT seq FROM reservoir_events)")
+
+
 def mismatch(stored: Ledger, true: Ledger) -> str:
     """Each figure that differs, in words; empty if none does."""
     figures = zip(Ledger.__struct_fields__, astuple(stored), astuple(true), strict=True)

@@ -148,6 +148,7 @@ class Store:
                 return
 
         def mend(write: Write) -> str:
+            ledger.drop_stray_states(write.db)
             write.ledger = ledger.recount(write.db, write.stored_ledger)
             if wrong := ledger.mismatch(write.stored_ledger, write.ledger):
                 write.ledger.repairs += 1
