@@ -10,3 +10,8 @@ scrape_configs:
   - job_name: reservoir
     static_configs:
       - targets: ["127.0.0.1:8470"]
+
+  # For `ars serve`:
+  # - job_name: ars
+  #   static_configs:
+  #     - targets: ["127.0.0.1:8471"]

@@ -24,10 +24,11 @@ from reservoir import (
     ReservoirError,
 )
 from reservoir.cli.command import INGRESS_SECTIONS, Command, database_path, ingress_keywords
-from reservoir.cli.records import CHUNK_BYTES, Format, Malformed, Record, problem_with, read_records
+from reservoir.cli.records import CHUNK_BYTES, Format, Malformed, Record, read_records
 from reservoir.cli.settings import Settings
 from reservoir.cli.terminal import EXIT_INTERRUPTED, Failure, counted
-from reservoir.cli.values import DURATION
+from reservoir.cli.values import COUNT, DURATION, TEXT
+from reservoir.json_text import problem_with
 
 MAX_BATCH_EVENTS = 1000
 # With every size limit off, this is still the most that SQLite stores in one value.
@@ -45,10 +46,11 @@ WAIT_STEP_SECONDS = 0.25
     help="JSON Lines, or one JSON array. By default the name and the first line decide.",
 )
 @click.option(
-    "--skip", type=click.IntRange(0), default=0, metavar="N", help="Leave out the first N records."
+    "--skip", type=COUNT.parse, default=0, metavar="N", help="Leave out the first N records."
 )
 @click.option(
     "--key-prefix",
+    type=TEXT.parse,
     metavar="TEXT",
     help="Give record N the idempotency key TEXT:N, which makes a second run harmless.",
 )
@@ -68,7 +70,10 @@ def append(
     key_prefix: str | None,
     wait_seconds: float,
 ) -> None:
-    """Store each record of FILE (- for standard input) as one event, in order."""
+    """Store each record of a JSON file as one event.
+
+    FILE is JSON Lines or one JSON array; - is standard input.
+    """
     if format == "auto" and Path(file.name).suffix.lower() in (".jsonl", ".ndjson"):
         format = "lines"
     with Reservoir.open(database_path(settings), **ingress_keywords(settings)) as buffer:
@@ -119,10 +124,8 @@ class _Load:
         self.done += skipped
         good: list[tuple[int, NewEvent]] = []
         for number, (line, body) in enumerate(records[skipped:], self.done + 1):
-            too_large = f"is larger than max_event_bytes ({max_bytes:,})"
-            if body is None or (problem := problem_with(body)):
+            if problem := _problem(body, max_bytes):
                 self._store(good)
-                problem = too_large if body is None else problem
                 failure = Failure(f"record {number} (line {line}) {problem}")
                 raise self._stopped(failure, skippable=True)
             key = None if self.key_prefix is None else f"{self.key_prefix}:{number}"
@@ -187,15 +190,24 @@ class _Load:
             what = f"{counted(count, 'record')} from record {first} may or may not be stored"
         else:
             what = f"record {first} (line {line}) was refused"
-        failure.message = f"{what}: {failure.message}"
+        failure = Failure(f"{what}: {failure.message}", failure.exit_code)
         return self._stopped(failure, skippable=isinstance(error, EventTooLarge | InvalidEvent))
 
     def _stopped(self, failure: Failure, *, skippable: bool = False) -> Failure:
-        resume = f"Resume with --skip {max(self.done, self.skip)}"
+        message = f"{failure.message.rstrip('.')}. Appended {self.summary()}."
+        if skip := max(self.done, self.skip):
+            message += f" Resume with --skip {skip}."
         if skippable:
-            resume += f" once that is mended, or leave the record out with --skip {self.done + 1}"
-        message = f"{failure.message.rstrip('.')}. Appended {self.summary()}. {resume}."
+            message += f" To leave that record out, use --skip {self.done + 1}."
         return Failure(message, failure.exit_code)
+
+
+def _problem(body: bytes | None, max_bytes: int) -> str | None:
+    if body is None:
+        return f"is larger than max_event_bytes ({max_bytes:,})"
+    if (problem := problem_with(body)) and "truncated" in problem:
+        return "is only part of a JSON value; put each on one line, as `jq -c .` does"
+    return problem
 
 
 def _progress() -> Progress:

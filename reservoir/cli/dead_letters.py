@@ -8,16 +8,16 @@ from typing import Any
 
 import click
 
-from reservoir import Event, ReservoirError
+from reservoir import Event
 from reservoir.cli.command import Command, open_to_look, open_to_mend
 from reservoir.cli.settings import Settings
 from reservoir.cli.terminal import EXIT_RETRYABLE, Failure, counted, printable, size_text
-from reservoir.limits import MAX_INTEGER, MIB
+from reservoir.cli.values import COUNT
+from reservoir.limits import MIB
 
 PAGE_EVENTS = 1000
 PAGE_BYTES = 4 * MIB
 
-_SEQ = click.IntRange(1, MAX_INTEGER)
 _ROW = "{:>10}  {:<20}  {:>8}  {:>9}  {}"
 
 
@@ -27,14 +27,8 @@ def dead_letters() -> None:
 
 
 @dead_letters.command("list", cls=Command)
-@click.option(
-    "--after",
-    type=click.IntRange(0, MAX_INTEGER),
-    default=0,
-    metavar="SEQ",
-    help="Start past this seq.",
-)
-@click.option("--limit", type=click.IntRange(1), default=100, metavar="N", help="At most N (100).")
+@click.option("--after", type=COUNT.parse, default=0, metavar="SEQ", help="Start past this seq.")
+@click.option("--limit", type=COUNT.parse, default=100, metavar="N", help="At most N (100).")
 @click.option("--json", "as_json", is_flag=True, help="One line of JSON each, with the body.")
 def list_(settings: Settings, after: int, limit: int, as_json: bool) -> None:
     """List dead letters, oldest first, with why each one failed."""
@@ -59,7 +53,7 @@ def list_(settings: Settings, after: int, limit: int, as_json: bool) -> None:
 
 
 @dead_letters.command(cls=Command)
-@click.argument("seq", type=_SEQ)
+@click.argument("seq", type=COUNT.parse)
 @click.option("--json", "as_json", is_flag=True, help="Print it as one line of JSON.")
 @click.option("--raw", is_flag=True, help="Write only the body's exact bytes, to a file or a pipe.")
 def show(settings: Settings, seq: int, as_json: bool, raw: bool) -> None:
@@ -69,7 +63,7 @@ def show(settings: Settings, seq: int, as_json: bool, raw: bool) -> None:
     if raw and sys.stdout.isatty():
         raise click.UsageError("an event's bytes could command this terminal; redirect --raw")
     with open_to_look(settings) as buffer:
-        found = buffer.events(state="dead_letter", after=seq - 1, limit=1)
+        found = buffer.events(state="dead_letter", after=max(seq - 1, 0), limit=1)
     if not found or found[0].seq != seq:
         raise Failure(f"no dead letter has seq {seq}")
     event = found[0]
@@ -88,10 +82,13 @@ def show(settings: Settings, seq: int, as_json: bool, raw: bool) -> None:
 
 
 @dead_letters.command(cls=Command)
-@click.argument("seqs", metavar="[SEQ]...", type=_SEQ, nargs=-1)
+@click.argument("seqs", metavar="[SEQ]...", type=COUNT.parse, nargs=-1)
 @click.option("--all", "everything", is_flag=True, help="As many as the pending quotas allow.")
 def redrive(settings: Settings, seqs: tuple[int, ...], everything: bool) -> None:
-    """Make dead letters pending again, with their age and attempts reset."""
+    """Make dead letters pending again.
+
+    Their age and attempts start afresh.
+    """
     selection = _selection(seqs, everything)
     with open_to_mend(settings) as buffer:
         count = buffer.redrive(**selection)
@@ -104,7 +101,7 @@ def redrive(settings: Settings, seqs: tuple[int, ...], everything: bool) -> None
 
 
 @dead_letters.command(cls=Command)
-@click.argument("seqs", metavar="[SEQ]...", type=_SEQ, nargs=-1)
+@click.argument("seqs", metavar="[SEQ]...", type=COUNT.parse, nargs=-1)
 @click.option("--all", "everything", is_flag=True, help="Every dead letter.")
 def purge(settings: Settings, seqs: tuple[int, ...], everything: bool) -> None:
     """Delete dead letters for good."""
@@ -123,7 +120,7 @@ def _selection(seqs: tuple[int, ...], everything: bool) -> dict[str, Any]:
 
 def _expect_all(seqs: tuple[int, ...], count: int) -> None:
     if (missing := len(set(seqs)) - count) > 0:
-        raise ReservoirError("not_found", f"{missing} of those seqs named no dead letter")
+        raise Failure(f"{missing} of those seqs named no dead letter")
 
 
 def _row(event: Event) -> str:

@@ -10,20 +10,19 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Literal, NamedTuple
 
-import msgspec
+from reservoir.json_text import problem_with
 
 Format = Literal["auto", "lines", "array"]
 
 CHUNK_BYTES = 1024 * 1024
 
 _SPACE = b" \t\r\n"
+_GZIP_MARK = b"\x1f"
 _STRING_REST = rb'[^"\\]*(?:\\.[^"\\]*)*'
 # Each of these runs up to the next byte that matters, in one call.
 _IN_STRING = re.compile(_STRING_REST, re.DOTALL)
 _IN_ELEMENT = re.compile(rb'[^"\[\]{}]*(?:"%s"[^"\[\]{}]*)*' % _STRING_REST, re.DOTALL)
 _BETWEEN_ELEMENTS = re.compile(rb'[^"\[\]{},]*')
-
-_validate = msgspec.json.Decoder(msgspec.Raw).decode
 
 
 class Record(NamedTuple):
@@ -36,23 +35,11 @@ class Malformed(Exception):
     """The input has no next record to find, so skipping one cannot help."""
 
 
-def problem_with(body: bytes) -> str | None:
-    try:
-        # msgspec checks the syntax but not the encoding.
-        body.decode()
-        _validate(body)
-    except UnicodeDecodeError:
-        return "is not UTF-8"
-    except msgspec.DecodeError as error:
-        return f"is not one JSON value: {str(error).removeprefix('JSON is malformed: ')}"
-    except RecursionError:
-        return "is nested too deeply"
-    return None
-
-
 def read_records(chunks: Iterable[bytes], format: Format, max_bytes: int) -> Iterator[list[Record]]:
     chunks = iter(chunks)
     head = _read_head(chunks, format)
+    if head.startswith(_GZIP_MARK):
+        raise Malformed("the input is gzip; pipe it through zcat, and name the file as -")
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in head[:4]:
         raise Malformed("the input is UTF-16 or binary; save it as UTF-8")
     if format == "array" or (format == "auto" and _starts_array(head)):

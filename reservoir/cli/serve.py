@@ -1,7 +1,4 @@
-"""`reservoir serve`: its flags and its log. The server itself is in `service`."""
-
-import logging
-import time
+"""`reservoir serve`: its flags. The server itself is in `service`."""
 
 import click
 
@@ -15,7 +12,6 @@ from reservoir.cli.settings import (
     ListenSection,
     Settings,
 )
-from reservoir.cli.terminal import printable
 
 
 @click.command(
@@ -31,24 +27,8 @@ from reservoir.cli.terminal import printable
     ),
 )
 def serve(settings: Settings) -> None:
-    """Take events over HTTP, and hand them to consumers or forward them."""
+    """Take events over HTTP, for consumers or to forward."""
     # Imported here, so that no other command waits for aiohttp.
     from reservoir.cli import service
 
-    handler = logging.StreamHandler()
-    handler.setFormatter(_LogFormat("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%SZ"))
-    logging.basicConfig(handlers=[handler])
-    logging.getLogger("reservoir").setLevel(logging.INFO)
     service.run(settings)
-
-
-class _LogFormat(logging.Formatter):
-    """A message may quote a client or a downstream, which must not be able to forge a line."""
-
-    converter = staticmethod(time.gmtime)
-
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        return printable(super().formatMessage(record))
-
-    def format(self, record: logging.LogRecord) -> str:
-        return printable(super().format(record), keep="\n")

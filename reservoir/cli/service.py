@@ -5,12 +5,15 @@ import logging
 import os
 import signal
 import threading
+from contextlib import AbstractAsyncContextManager
+from typing import NoReturn, get_args
 
 import click
 import uvloop
+from aiohttp import web
 from prometheus_client import CollectorRegistry, ProcessCollector
 
-from reservoir import AsyncReservoir
+from reservoir import AsyncReservoir, ReservoirClosed
 from reservoir.cli.command import database_path, ingress_keywords
 from reservoir.cli.settings import (
     AccessSection,
@@ -19,9 +22,10 @@ from reservoir.cli.settings import (
     HttpSinkSection,
     Settings,
 )
-from reservoir.cli.terminal import EXIT_FAILED, Failure, counted
+from reservoir.cli.terminal import EXIT_FAILED, Failure, counted, log_to_stderr
 from reservoir.forward import Forwarder, ForwarderCollector, HttpSink, NatsSink
-from reservoir.http import create_app, listen
+from reservoir.http import Gate, HttpSettings, Route, create_app, listen
+from reservoir.http.access import Role
 
 log = logging.getLogger("reservoir.serve")
 
@@ -37,7 +41,9 @@ async def _serve(settings: Settings) -> None:
     http = settings.build(HttpSection, access=settings.build(AccessSection))
     sink, forwarding = _sink(settings), settings.build(ForwardSection)
     path, stored = database_path(settings), ingress_keywords(settings)
+    await _try_listening(settings, http)
 
+    log_to_stderr()
     stop = _Stop()
     buffer = await AsyncReservoir.open(path, **stored)
     delivery: asyncio.Task[None] | None = None
@@ -48,13 +54,7 @@ async def _serve(settings: Settings) -> None:
             registry.register(ForwarderCollector(forwarder))
         pending = counted((await buffer.snapshot()).pending_rows, "event")
 
-        async with listen(
-            create_app(buffer, http, registry=registry),
-            host=settings.host,
-            port=settings.port,
-            tls_cert=settings.tls_cert,
-            tls_key=settings.tls_key,
-        ) as url:
+        async with _listen(settings, create_app(buffer, http, registry=registry)) as url:
             log.info("opened %s with %s pending; durability %s", path, pending, settings.durability)
             log.info("listening on %s", url)
             if forwarder:
@@ -73,6 +73,22 @@ async def _serve(settings: Settings) -> None:
     if delivery and (error := delivery.exception()):
         raise Failure(f"the forwarder failed: {type(error).__name__}: {error}")
     log.info("stopped")
+
+
+def _listen(settings: Settings, app: web.Application) -> AbstractAsyncContextManager[str]:
+    cert, key = settings.tls_cert, settings.tls_key
+    return listen(app, host=settings.host, port=settings.port, tls_cert=cert, tls_key=key)
+
+
+async def _try_listening(settings: Settings, http: HttpSettings) -> None:
+    """Or a second `serve`, which finds its port taken, would have changed the first one's limits."""
+
+    async def not_yet(*_: object) -> NoReturn:
+        raise ReservoirClosed("the server is starting")
+
+    routes = [Route("GET", f"/{role}", not_yet, role=role) for role in get_args(Role)]
+    async with _listen(settings, Gate(http).app(routes)):
+        pass
 
 
 def _sink(settings: Settings) -> HttpSink | NatsSink | None:

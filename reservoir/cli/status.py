@@ -8,7 +8,6 @@ from contextlib import suppress
 import click
 from rich.console import Console, Group
 from rich.live import Live
-from rich.table import Table
 from rich.text import Text
 
 from reservoir import Reservoir, Snapshot
@@ -17,6 +16,7 @@ from reservoir.cli.settings import Settings
 from reservoir.cli.terminal import counted, duration_text, printable, size_text
 
 WATCH_INTERVAL_SECONDS = 1.0
+LABEL_CELLS = 19
 BAR_CELLS = 20
 
 
@@ -24,7 +24,7 @@ BAR_CELLS = 20
 @click.option("--json", "as_json", is_flag=True, help="Print the snapshot as one line of JSON.")
 @click.option("--watch", is_flag=True, help="Look again every second, until Ctrl-C.")
 def status(settings: Settings, as_json: bool, watch: bool) -> None:
-    """Show whether events are admitted, and how full the reservoir is."""
+    """Show whether it admits events, and how full it is."""
     console = Console()
     with open_to_look(settings) as buffer, suppress(KeyboardInterrupt):
         snapshots = _watch(buffer) if watch else [buffer.snapshot()]
@@ -37,7 +37,7 @@ def status(settings: Settings, as_json: bool, watch: bool) -> None:
                     live.update(_report(snapshot, console), refresh=True)
         else:
             for snapshot in snapshots:
-                console.print(_report(snapshot, console))
+                console.print(_report(snapshot, console), soft_wrap=True)
 
 
 def _watch(buffer: Reservoir) -> Iterator[Snapshot]:
@@ -48,19 +48,16 @@ def _watch(buffer: Reservoir) -> Iterator[Snapshot]:
 
 def _report(snapshot: Snapshot, console: Console) -> Group:
     # Only Text reaches rich, so nothing read from the file can be taken for markup.
-    table = Table.grid(padding=(0, 2))
-    table.add_column(no_wrap=True)
-    for label, share, figures in _gauges(snapshot):
-        table.add_row(Text(label), _bar(share, console) + Text(f"  {figures}"))
-    for label, figures in _facts(snapshot):
-        table.add_row(Text(label), Text(printable(figures)))
     if snapshot.admitting:
-        posture = Text("Admitting", "bold green")
+        lines = [Text("Admitting", "bold green")]
     else:
-        posture = Text.assemble(
-            (f"Refusing: {snapshot.limiting}", "bold red"), f"\n{snapshot.action}"
-        )
-    return Group(posture, *(Text(warning, "yellow") for warning in _warnings(snapshot)), table)
+        lines = [Text(f"Refusing: {snapshot.limiting}", "bold red"), Text(snapshot.action or "")]
+    lines += (Text(warning, "yellow") for warning in _warnings(snapshot))
+    for label, share, figures in _gauges(snapshot):
+        lines.append(Text.assemble(label.ljust(LABEL_CELLS), _bar(share, console), "  ", figures))
+    for label, figures in _facts(snapshot):
+        lines.append(Text(label.ljust(LABEL_CELLS) + printable(figures)))
+    return Group(*lines)
 
 
 def _gauges(snapshot: Snapshot) -> Iterator[tuple[str, float | None, str]]:

@@ -1,6 +1,8 @@
-"""What reaches the operator's terminal: safe text, readable figures and failures."""
+"""What reaches the operator's terminal: safe text, readable figures, failures and the log."""
 
+import logging
 import os
+import time
 from typing import Self
 
 from reservoir.errors import InvalidRequest, ReservoirError
@@ -26,6 +28,9 @@ class Failure(Exception):
             return cls(f"{subject}{error.strerror or error}")
         if isinstance(error, InvalidRequest):
             return cls(error.detail, EXIT_USAGE)
+        if type(error) is ReservoirError:
+            # A missing file or a taken name: the detail says more than the reason's general advice.
+            return cls(error.detail)
         status = EXIT_RETRYABLE if error.retryable else EXIT_FAILED
         return cls(f"{str(error).rstrip('.')}. {error.action}", status)
 
@@ -38,6 +43,25 @@ def printable(text: str, *, keep: str = "") -> str:
         each if each.isprintable() or each in keep else each.encode("unicode_escape").decode()
         for each in text
     )
+
+
+def log_to_stderr() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_LogFormat("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%SZ"))
+    logging.basicConfig(handlers=[handler])
+    logging.getLogger("reservoir").setLevel(logging.INFO)
+
+
+class _LogFormat(logging.Formatter):
+    """A message may quote a client or a downstream, which must not be able to forge a line."""
+
+    converter = staticmethod(time.gmtime)
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return printable(super().formatMessage(record))
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record), keep="\n")
 
 
 def counted(count: int, noun: str) -> str:

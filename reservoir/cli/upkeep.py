@@ -12,7 +12,7 @@ from reservoir.cli.terminal import Failure, counted, printable, size_text
 
 @click.command(cls=Command)
 def prune(settings: Settings) -> None:
-    """Apply the stored retention now, and give free pages back to the disk."""
+    """Apply retention now, and give space back to the disk."""
     with open_to_mend(settings) as buffer:
         click.echo(f"Before: {_kept(buffer.snapshot())}")
         while buffer.maintain():
@@ -35,7 +35,10 @@ def check(settings: Settings) -> None:
 @click.command(cls=Command)
 @click.argument("destination", type=click.Path(dir_okay=False, path_type=Path))
 def backup(settings: Settings, destination: Path) -> None:
-    """Write a consistent copy to DESTINATION, a new file, while ingest goes on."""
+    """Write a consistent copy while ingest goes on.
+
+    DESTINATION is a new file: nothing is overwritten.
+    """
     with open_to_look(settings) as buffer:
         buffer.backup(destination)
     click.echo(printable(f"Wrote {destination} ({size_text(destination.stat().st_size)})."))

@@ -6,7 +6,7 @@ No message here repeats the value: a secret put under the wrong name must not re
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -118,6 +118,7 @@ COUNT = Kind("N", "a whole number such as 1000", _count)
 NUMBER = Kind("NUMBER", "a number such as 0.8", _number)
 SIZE = Kind("SIZE", "a size such as 512MiB, 1GB or 1000", _size, size_text)
 DURATION = Kind("TIME", "a duration such as 500ms, 30s, 5m, 4h or 7d", _duration, duration_text)
+TEXT = Kind("TEXT", "text that is not empty", _text)
 SWITCH = Kind("", "true or false", lambda text: TypeAdapter(bool).validate_python(text))
 
 Count = Annotated[int, COUNT]
@@ -133,7 +134,7 @@ Port = Annotated[int, Kind("PORT", "a port from 0 to 65535", _port)]
 Name = Annotated[str, Kind("NAME", "a name", _text)]
 Url = Annotated[str | None, Kind("URL", "a URL", _text).or_off()]
 # Empty is refused: an unset shell variable must not switch protection off.
-Secret = Annotated[str, Kind("SECRET", "text that is not empty", _text)]
+Secret = Annotated[str, replace(TEXT, metavar="SECRET")]
 File = Annotated[Path | None, Kind("PATH", "a path", lambda text: Path(_text(text)).expanduser())]
 Durability = Annotated[Literal["full", "process"], _choice("full", "process")]
 Posture = Annotated[Literal["allow", "refuse"], _choice("allow", "refuse")]

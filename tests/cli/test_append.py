@@ -68,9 +68,18 @@ def test_a_bad_record_stops_the_load_and_can_be_left_out(append, stored, content
     outcome = append(content, "--max-event-bytes", 10)
     assert outcome.status == 1
     assert problem in outcome.error
-    assert re.search(r"Appended 2 events. Resume with --skip 2 .* --skip 3\.$", outcome.error)
+    assert re.search(r"Appended 2 events. Resume with --skip 2. .* --skip 3\.$", outcome.error)
     assert append(content, "--skip", 3).status == 0
     assert stored() == numbers(3)
+
+
+def test_an_indented_object_is_told_how_to_become_a_line(append):
+    assert "put each on one line" in append(b'{\n  "a": 1\n}\n').error
+
+
+def test_an_unset_shell_variable_is_no_key_prefix(append, db):
+    assert "--key-prefix" in append(numbers(1), "--key-prefix", "").error
+    assert not db.exists()
 
 
 def test_a_cut_off_array_keeps_its_whole_elements_and_not_the_cut_one(append, stored):

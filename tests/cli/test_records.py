@@ -1,3 +1,4 @@
+import gzip
 import json
 import tracemalloc
 from itertools import chain, repeat
@@ -6,7 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reservoir.cli.records import Malformed, Record, problem_with, read_records
+from reservoir.cli.records import Malformed, Record, read_records
+from reservoir.json_text import problem_with
 
 AWKWARD_TEXT = st.text('"\\[]{},: \n\u2028é', max_size=6)
 VALUES = st.recursive(
@@ -110,6 +112,7 @@ def test_memory_does_not_grow_with_the_input(start, separator, end):
         (b"[1,,2]", "stray comma"),
         (b"[1,\n]", "stray comma by line 2"),
         (b"[1] [2]", "more follows the end of the array"),
+        pytest.param(gzip.compress(b"1", mtime=0), "is gzip", id="gzip"),
         ('{"a": 1}'.encode("utf-16"), "UTF-16"),
         ('{"a": 1}'.encode("utf-16-be"), "UTF-16"),
     ],

@@ -16,7 +16,7 @@ from standardwebhooks import Webhook
 
 from reservoir import Reservoir
 from tests.support import program
-from tests.support.server import Server, run
+from tests.support.server import Server
 
 SECRET = "hunter2-hunter2"
 SIGNING_SECRET = "whsec_c2lnbmluZy1zZWNyZXQtZm9yLXRlc3Rz"
@@ -156,18 +156,10 @@ def test_a_close_that_hangs_does_not_keep_the_process_alive(db):
         assert "INFO a\\nb\n" in server.log
 
 
-def test_a_port_in_use_is_one_line(db):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        result = run("serve", "--db", db, "--port", taken.getsockname()[1])
-    assert result.returncode != 0
-    assert result.stderr.startswith("Error: cannot listen") and result.stderr.count("\n") == 1
-
-
 @pytest.fixture
 def refusal(cli, db, monkeypatch):
     """The error of a `serve` that has to stop before it opens the file."""
-    monkeypatch.setattr("logging.basicConfig", lambda **_: None)
-    monkeypatch.setattr("reservoir.cli.service._Stop", lambda: pytest.fail("it went on to serve"))
+    monkeypatch.setattr("reservoir.cli.service.log_to_stderr", lambda: pytest.fail("it went on"))
 
     def serve(*flags):
         outcome = cli("serve", "--db", db, "--port", 0, *flags)
@@ -185,12 +177,19 @@ def refusal(cli, db, monkeypatch):
         ("--forward-to nats://127.0.0.1:1/s --forward-batch-events 5", "is for HTTP"),
         ("--forward-to nats://127.0.0.1:1", "nats://host:port/subject"),
         ("--forward-to http://127.0.0.1:1 --forward-timeout 0s", "forward_timeout must be above"),
+        ("--host 0.0.0.0 --ingest-token t", "set operate_token"),
+        ("--tls-cert absent.pem", "absent.pem"),
         ("--resume-ratio 1.5", "resume_ratio must be"),
         ("--max-pending-row 5", "--max-pending-rows"),
     ],
 )
 def test_settings_that_cannot_work_are_refused_before_the_file_is_made(refusal, flags, cause):
     assert cause in refusal(*flags.split())
+
+
+def test_a_port_in_use_is_found_before_the_file_is_touched(refusal):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "cannot listen" in refusal("--port", taken.getsockname()[1])
 
 
 @pytest.mark.parametrize(

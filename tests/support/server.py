@@ -60,12 +60,14 @@ class Server:
     SSLContext. Leaving the block kills whatever is still running.
     """
 
+    path_flag = "--db"
+
     def __init__(self, db, *flags, env=None, prefix=(), command=COMMAND, tls=None):
         self._tls = tls
         # A file, since a pipe that nobody reads would in time block the server.
         self._folder = tempfile.TemporaryDirectory()
         self._log_path = Path(self._folder.name, "log")
-        arguments = [*prefix, *command, "serve", "--db", db, "--port", 0, *flags]
+        arguments = [*prefix, *command, "serve", self.path_flag, db, "--port", 0, *flags]
         with self._log_path.open("wb") as log:
             self.process = subprocess.Popen(
                 list(map(str, arguments)),
