@@ -1,0 +1,96 @@
+"""A real, small filesystem, and the programs that fill it."""
+
+import ctypes
+import errno
+import multiprocessing
+import os
+import shutil
+import signal
+import subprocess
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+MIB = 1024 * 1024
+
+_CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
+
+fork = multiprocessing.get_context("fork")
+
+
+def enter_namespace():
+    """What `unshare -Urm` does: from here on any user may mount, and nobody else sees it."""
+    user, group = os.geteuid(), os.getegid()
+    if ctypes.CDLL(None, use_errno=True).unshare(_CLONE_NEWUSER | _CLONE_NEWNS):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    Path("/proc/self/setgroups").write_text("deny")
+    Path("/proc/self/uid_map").write_text(f"0 {user} 1")
+    Path("/proc/self/gid_map").write_text(f"0 {group} 1")
+
+
+class Disk:
+    def __init__(self, folder):
+        self.folder = folder
+        self.db = folder / "events.db"
+        self._filler = folder / "filler"
+
+    def mount(self):
+        self.folder.mkdir()
+        self._mount("-t", "tmpfs", "-o", f"size={64 * MIB}", "tmpfs")
+
+    def make_read_only(self):
+        self._mount("-o", "remount,bind,ro")
+
+    @property
+    def free_bytes(self):
+        return shutil.disk_usage(self.folder).free
+
+    def file(self, suffix):
+        return Path(f"{self.db}{suffix}")
+
+    def fill(self, leaving=0):
+        if (size := self.free_bytes - leaving) > 0:
+            with self._filler.open("ab") as file:
+                try:
+                    os.posix_fallocate(file.fileno(), file.tell(), size)
+                except OSError as error:  # someone else was quicker
+                    assert error.errno == errno.ENOSPC
+
+    def unfill(self):
+        self._filler.unlink()
+
+    @contextmanager
+    def kept_full(self):
+        """Another process takes each block that is freed, and has won the ballast already."""
+
+        def take_everything():
+            while True:
+                self.fill()
+                time.sleep(0.0002)
+
+        os.truncate(self.file("-headroom"), 0)
+        self.fill()
+        rival = fork.Process(target=take_everything)
+        rival.start()
+        try:
+            yield
+            assert rival.is_alive()
+        finally:
+            rival.kill()
+            rival.join()
+
+    def _mount(self, *arguments):
+        subprocess.run(["mount", *arguments, self.folder], check=True)
+
+
+def run_until_killed(work):
+    """Run `work` in another process, which gets SIGKILL while what it returns is still open."""
+
+    def run():
+        _still_open = work()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    process = fork.Process(target=run)
+    process.start()
+    process.join()
+    assert process.exitcode == -signal.SIGKILL
