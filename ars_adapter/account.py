@@ -70,13 +70,10 @@ class Account:
                 yield write
                 # That a draining write got in says nothing about a heartbeat's chances.
                 admitted = bool(write.events) and not draining
-                if admitted and self.lease_clock.refused_since_ms is not None:
+                resuming = admitted and self.lease_clock.refused_since_ms is not None
+                if resuming:
                     self.lease_clock.record_resumption(write)
-                    resuming = True
-                else:
-                    resuming = False
-                if write.events:
-                    tx.append_many(write.events, content_type="application/json")
+                write.submit(draining=draining)
         except (CapacityRefused, StorageFailed):
             self.lease_clock.pause(self.now_ms())
             raise

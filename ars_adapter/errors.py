@@ -1,8 +1,11 @@
 """The failures that are the adapter's own. Their reasons and statuses are the core's."""
 
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from reservoir import ReservoirError
+from reservoir import ReservoirError, StorageFailed
 
 
 class ObjectsFailed(ReservoirError):
@@ -64,3 +67,13 @@ class PolicyViolation(ReservoirError):
         super().__init__("forbidden", f"{detail} ({policy})")
         self.action = "Change the code or the data so that the cited policy holds."
         self.policy = policy
+
+
+@contextmanager
+def local_files(what_failed: str) -> Iterator[None]:
+    """Tell a failure of the database's own disk as the core does."""
+    try:
+        yield
+    except OSError as error:
+        reason = "storage_full" if error.errno == errno.ENOSPC else "storage_io"
+        raise StorageFailed(reason, f"{what_failed}: {error.strerror}") from error

@@ -38,7 +38,7 @@ class History:
         self._base_seq = cache(lambda epoch: int(read_epoch(objects, epoch)["base_seq"]))
         # The tail is listed last because it is written first: it reaches every listed snapshot.
         epochs, self._snapshots, self.tails = objects.epochs(), objects.snapshots(), objects.tails()
-        epochs += [found.epoch for found in (*self._snapshots, *self.tails)]
+        epochs += [epoch for epoch, _, _ in (*self._snapshots, *self.tails)]
         if not epochs:
             raise ReservoirError("not_found", f"there are no objects of account {objects.account}")
         self._newest_epoch = max(epochs)

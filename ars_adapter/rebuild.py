@@ -1,6 +1,5 @@
 """Building a database from objects, in bounded memory: the part that restore and verify share."""
 
-import errno
 import fcntl
 import os
 import shutil
@@ -12,14 +11,14 @@ from pathlib import Path
 
 from ars_adapter import changes
 from ars_adapter.account import OUTBOX_RETENTION, OWNER, prepare_database
-from ars_adapter.errors import ObjectDamaged
+from ars_adapter.errors import ObjectDamaged, local_files
 from ars_adapter.history import Plan, Step
 from ars_adapter.objects.formats import Manifest, decode_rows, read_table, read_tail
 from ars_adapter.objects.layout import MANIFEST, Layout
 from ars_adapter.objects.parallel import in_parallel
 from ars_adapter.progress import Progress
 from ars_adapter.tables import MIRRORED
-from reservoir import Limits, Reservoir, StorageFailed
+from reservoir import Limits, Reservoir
 
 _BATCH_BYTES = 2 * 1024 * 1024
 _ABANDONED_SECONDS = 60
@@ -29,23 +28,22 @@ _ABANDONED_SECONDS = 60
 def scratch_beside(target: Path) -> Iterator[Path]:
     """A path for a new database on the target's filesystem, gone afterwards whatever happens."""
     prefix = f".{target.name}-rebuild-"
-    try:
+    with local_files(f"cannot build beside {target}"):
         for sibling in target.parent.iterdir():
             if sibling.name.startswith(prefix):
                 _remove_if_abandoned(sibling)
-        with tempfile.TemporaryDirectory(prefix=prefix, dir=target.parent) as folder:
-            with _locked(Path(folder)):
-                yield Path(folder, "database")
-    except OSError as error:
-        reason = "storage_full" if error.errno == errno.ENOSPC else "storage_io"
-        raise StorageFailed(reason, f"cannot build beside {target}: {error.strerror}") from error
+        with (
+            tempfile.TemporaryDirectory(prefix=prefix, dir=target.parent) as folder,
+            _locked(Path(folder)),
+        ):
+            yield Path(folder, "database")
 
 
 @contextmanager
 def rebuilt(
     objects: Layout, plan: Plan, path: Path, progress: Progress, limits: Limits | None = None
 ) -> Iterator[Reservoir]:
-    # Not synced as it grows: it is worth nothing until it is whole, and restore syncs it then.
+    # Not synced as it grows: it is worth nothing until it is whole, and restore syncs a copy.
     with Reservoir.open(
         path,
         owner=OWNER,

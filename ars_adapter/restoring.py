@@ -3,12 +3,14 @@
 klappy://canon/constraints/ars-bounded-storage#P5
 """
 
+import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from ars_adapter import meta
 from ars_adapter.alarm import epochs
+from ars_adapter.errors import local_files
 from ars_adapter.history import History, Plan
 from ars_adapter.objects import Location, open_objects
 from ars_adapter.objects.directory import sync_path
@@ -18,7 +20,9 @@ from ars_adapter.rebuild import rebuilt, scratch_beside
 from ars_adapter.settings import check_account
 from ars_adapter.snapshot_index import record
 from ars_adapter.tables import MIRRORED, ROTATING, scalar
-from reservoir import Limits, Reader, ReservoirError, StorageFailed
+from reservoir import Limits, Reader, ReservoirError
+
+log = logging.getLogger(__name__)
 
 _COMPANIONS = ("-shm", "-journal", "-headroom", "-headroom-wal")
 
@@ -50,12 +54,8 @@ def restore(
     _require_free(target)
     plan = History(layout).plan()
     epoch = plan.epoch + 1
-    try:
+    with local_files(f"cannot make {target.parent}"):
         target.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise StorageFailed(
-            "storage_io", f"cannot make {target.parent}: {error.strerror}"
-        ) from error
     with scratch_beside(target) as scratch:
         with rebuilt(layout, plan, scratch, progress, limits) as reservoir:
             with reservoir.transaction(draining=True) as tx:
@@ -67,12 +67,13 @@ def restore(
                 store_id = meta.read(db)["store_id"]
                 rows = {name: scalar(db, f"SELECT count(*) FROM {name}") for name in MIRRORED}
                 referenced = _referenced(db)
+            # Closing may leave commits in the -wal file. A backup is one file, whole and synced.
+            reservoir.backup(whole := scratch.with_name("whole"))
         missing = _absent(layout, referenced, progress)
-        sync_path(scratch)
         _require_free(target)
         _take_over(layout, plan, store_id)
-        warnings = plan.warnings + _clear_companions(target, epoch)
-        os.link(scratch, target)  # Unlike a rename, this never replaces.
+        _clear_companions(target, epoch)
+        os.link(whole, target)  # Unlike a rename, this never replaces.
         sync_path(target.parent)
     return RestoreReport(
         epoch=epoch,
@@ -80,7 +81,7 @@ def restore(
         snapshot=str(plan.manifest.snapshot) if plan.manifest else None,
         rows=rows,
         missing_objects=missing,
-        warnings=warnings,
+        warnings=plan.warnings,
     )
 
 
@@ -114,15 +115,13 @@ def _take_over(objects: Layout, plan: Plan, store_id: str) -> None:
         raise ReservoirError("conflict", "another restore of the account finished first")
 
 
-def _clear_companions(target: Path, epoch: int) -> list[str]:
+def _clear_companions(target: Path, epoch: int) -> None:
     """SQLite would replay an old -wal into the new database, and so corrupt it."""
-    warnings = []
     wal, aside = Path(f"{target}-wal"), Path(f"{target}-wal-before-epoch-{epoch}")
     if wal.exists():
         # If its database was moved without it, it has the only copy of the last commits.
         wal.rename(aside)
-        warnings.append(f"the old database's {wal.name} was still there, and is now {aside.name}")
+        log.warning("the old database's %s was still there, and is now %s", wal.name, aside.name)
     for suffix in _COMPANIONS:
         Path(f"{target}{suffix}").unlink(missing_ok=True)
     sync_path(target.parent)
-    return warnings

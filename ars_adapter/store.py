@@ -91,15 +91,18 @@ class ArsStore:
         """Run a tool by its name in `TOOLS`."""
         return tools.call(self._account, tool, arguments)
 
-    def alarm(self, *, full: bool = False, progress: Progress = no_progress) -> AlarmReport:
+    def alarm(
+        self, *, full: bool = False, afresh: bool = False, progress: Progress = no_progress
+    ) -> AlarmReport:
         """One pass of expiry, mirror, rotation, snapshot and collection. It is safe to repeat.
 
-        `full` takes a snapshot now, and starts afresh in objects that have lost this store's own.
+        `full` takes a snapshot now. `afresh` does so even where none of this store's objects are,
+        which is an error otherwise: it is for when they are lost for good.
         """
-        return self._alarm.run(progress, full=full)
+        return self._alarm.run(progress, full=full or afresh, afresh=afresh)
 
     def verify(self, *, progress: Progress = no_progress) -> VerifyReport:
-        """Mirror what is pending, check every object, and compare a trial restore with the store."""
+        """Mirror what is pending, check every object, and compare a trial restore with this."""
         return verify(self._account, self._alarm, progress)
 
     def status(self) -> ArsStatus:

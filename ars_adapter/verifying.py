@@ -96,8 +96,12 @@ class _Audit:
         self.run("check segments", self._segments())
         try:
             self._compare_trial(last_seq, live)
-        except ObjectDamaged as error:
-            self.report(f"a restore would fail: {error.detail}")
+        except ReservoirError as error:
+            if not isinstance(error, ObjectDamaged) and error.reason != "conflict":
+                raise
+            self.report(f"a restore would fail until the next alarm's snapshot: {error.detail}")
+            # An idle store takes none by itself, and would stay beyond restoring.
+            self._account.note(snapshot_wanted=1)
 
     def _check_history(self, last_seq: int) -> None:
         with self._account.reservoir.read() as db:
@@ -170,18 +174,12 @@ class _Audit:
 
     def _compare_trial(self, last_seq: int, live: dict[str, Digest]) -> None:
         plan = History(self._objects, last_seq).plan()
-        with scratch_beside(self._account.path) as scratch:
-            try:
-                with (
-                    rebuilt(self._objects, plan, scratch, self._progress) as trial,
-                    trial.read() as db,
-                ):
-                    restored = digests(db)
-            except ReservoirError as error:
-                if error.reason != "conflict":
-                    raise
-                self.report(f"a restore would fail: {error.detail}")
-                return
+        with (
+            scratch_beside(self._account.path) as scratch,
+            rebuilt(self._objects, plan, scratch, self._progress) as trial,
+            trial.read() as db,
+        ):
+            restored = digests(db)
         for name, digest in live.items():
             if restored[name] != digest:
                 counts = f"{restored[name].rows} rows restored, {digest.rows} live"

@@ -13,7 +13,7 @@ from ars_adapter.objects.layout import Layout
 from ars_adapter.policy import LARGE_LOG_TYPES, MAX_ROW_BYTES, assert_bounded_row, offload_or_reject
 from ars_adapter.tables import BLOB_REFS, LOG_ENTRIES, POINTER, Row, Table, scalar
 from ars_adapter.values import PREVIEW_CHARACTERS, Omitted, to_json
-from reservoir import EventTooLarge, InvalidRequest, Transaction
+from reservoir import EventTooLarge, InvalidRequest, NewEvent, Transaction
 
 CHUNK_BYTES = 60 * 1024
 _MAX_REST_CHARACTERS = 2048
@@ -38,7 +38,7 @@ class Write:
         self.tx = tx
         self.provenance = provenance
         self.now_ms = now_ms
-        self.events: list[bytes] = []
+        self.events: list[bytes | NewEvent] = []
         self._objects = objects
         self._max_body_bytes = max_body_bytes
         self._bodies: dict[str, bytes] = {}
@@ -87,8 +87,9 @@ class Write:
         if start is None:
             values["data"] = data
         self.put(LOG_ENTRIES, {"provenance": self.provenance, **values}, over=start)
-        self.next_log_seq = values["seq"] + 1
-        return self.next_log_seq - 1
+        seq: int = values["seq"]
+        self.next_log_seq = seq + 1
+        return seq
 
     def remove(self, table: Table, keys: list[str | int]) -> None:
         """Remove rows, and the `blob_refs` rows that they own."""
@@ -110,9 +111,12 @@ class Write:
         if not scalar(self.tx, "SELECT 1 FROM staged_bodies WHERE sha256 = ?", digest):
             # Even an empty body has a chunk: it is the event that makes the mirror upload it.
             starts = range(0, len(body) or 1, CHUNK_BYTES)
-            receipts = self.tx.append_many([body[at : at + CHUNK_BYTES] for at in starts])
-            staged = (digest, receipts[0].seq, len(receipts))
+            staged = (digest, self.tx.last_seq + len(self.events) + 1, len(starts))
             self.tx.execute("INSERT INTO staged_bodies VALUES (?, ?, ?)", staged)
+            self.events += (
+                NewEvent(body[at : at + CHUNK_BYTES], content_type="application/octet-stream")
+                for at in starts
+            )
         self._bodies[digest] = body
         preview = body[: 4 * PREVIEW_CHARACTERS].decode(errors="ignore")[:PREVIEW_CHARACTERS]
         found = {"ref": self._objects.blob_key(digest), "bytes": len(body), "sha256": digest}
@@ -129,6 +133,13 @@ class Write:
         if (body := self._bodies.get(row[f"{name}_sha256"])) is None:
             raise Omitted("It is large and did not change; read the record to get it.")
         return body
+
+    def submit(self, *, draining: bool) -> None:
+        """Ask admission for all the events at once: a write that can never fit is then told so."""
+        # But a checkout or an expiry has to get in even if it is larger than a small quota.
+        one_by_one = draining and not self._bodies
+        for batch in ([event] for event in self.events) if one_by_one else [self.events]:
+            self.tx.append_many(batch, content_type="application/json")
 
     def _store(self, table: Table, row: Row) -> Row:
         def offload(name: str) -> None:

@@ -5,22 +5,27 @@ klappy://canon/constraints/ars-bounded-storage#P4
 
 import fcntl
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeVar
 
 from ars_adapter.account import Account
 from ars_adapter.alarm import collection, epochs, expiry, rotation, snapshots
 from ars_adapter.alarm.mirror import Mirror
+from ars_adapter.errors import local_files
 from ars_adapter.policy import alarm_path
 from ars_adapter.progress import Progress
 from ars_adapter.snapshot_index import overdue_seconds
-from reservoir import ReservoirError, StorageFailed
+from reservoir import Clock, ReservoirError, StorageFailed
 
 log = logging.getLogger(__name__)
 
 _NOTE_SUCCESS_EVERY_MS = 60_000
-_LONGEST_SNAPSHOT_PAUSE_SECONDS = 3600
+_FAILURES_BEFORE_A_PAUSE = 3
+_LONGEST_PAUSE_SECONDS = 3600
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,16 +39,39 @@ class AlarmReport:
     collected_objects: int
 
 
+class _Backoff:
+    """For a step that moves a whole snapshot each time it fails, as passes are seconds apart."""
+
+    def __init__(self, step: str, clock: Clock) -> None:
+        self._step, self._clock = step, clock
+        self._failures, self._failed_at, self._cause = 0, 0.0, ""
+
+    def attempt(self, work: Callable[[], T], *, at_once: bool) -> T:
+        if (repeats := self._failures - _FAILURES_BEFORE_A_PAUSE) >= 0 and not at_once:
+            pause_seconds = min(60 * 2**repeats, _LONGEST_PAUSE_SECONDS)
+            if self._clock.monotonic() < self._failed_at + pause_seconds:
+                detail = f"the {self._step} keeps failing, so it is put off: {self._cause}"
+                raise StorageFailed("storage_io", detail)
+        try:
+            result = work()
+        except ReservoirError as error:
+            self._failures += 1
+            self._failed_at, self._cause = self._clock.monotonic(), error.detail
+            raise
+        self._failures = 0
+        return result
+
+
 class Alarm:
     def __init__(self, account: Account) -> None:
         self._account = account
         self._mirror = Mirror(account)
         self._history_checked = False
-        self._snapshot_failures = 0
-        self._next_snapshot_attempt = 0.0
+        self._snapshots = _Backoff("snapshot", account.clock)
+        self._collections = _Backoff("collection", account.clock)
         self.succeeded_at_ms: int | None = None
 
-    def run(self, progress: Progress, *, full: bool = False) -> AlarmReport:
+    def run(self, progress: Progress, *, full: bool, afresh: bool) -> AlarmReport:
         """One pass. A step that fails holds up only the steps that depend on it."""
         account = self._account
         failures: list[ReservoirError] = []
@@ -52,13 +80,13 @@ class Alarm:
         with self._turn():
             account.records.forget()
             before = account.meta()
-            if full:
+            if full:  # Noted first, so that a later pass takes it if this one fails.
                 account.note(snapshot_wanted=1)
             if "fenced" not in before:
                 with _deferred(failures):
                     expiry.watch_admission(account)
                     expired = expiry.expire(account)
-            self._catch_up(account.last_seq(), progress, reseed=full)
+            self._catch_up(account.last_seq(), progress, afresh=afresh)
             with _deferred(failures):
                 resumed = expiry.resume_if_admitting(account)
                 forgot = rotation.forget_old_keys(account)
@@ -68,7 +96,9 @@ class Alarm:
             with _deferred(failures):
                 took_snapshot = self._snapshot_if_due(progress, at_once=full)
             with _deferred(failures):
-                collected = collection.collect(account, progress)
+                collected = self._collections.attempt(
+                    lambda: collection.collect(account, progress), at_once=full
+                )
             if failures:
                 raise failures[0]
             after = account.meta()
@@ -84,10 +114,10 @@ class Alarm:
     def mirror_through(self, seq: int, progress: Progress) -> None:
         """The mirror alone."""
         with self._turn():
-            self._catch_up(seq, progress, reseed=False)
+            self._catch_up(seq, progress, afresh=False)
 
-    def _catch_up(self, seq: int, progress: Progress, *, reseed: bool) -> None:
-        epochs.confirm(self._account, thorough=not self._history_checked, reseed=reseed)
+    def _catch_up(self, seq: int, progress: Progress, *, afresh: bool) -> None:
+        epochs.confirm(self._account, thorough=not self._history_checked, afresh=afresh)
         self._history_checked = True
         self._mirror.catch_up(seq, progress)
 
@@ -98,18 +128,9 @@ class Alarm:
             overdue = overdue_seconds(db, account.now_ms(), interval_seconds)
         if overdue is None or not account.meta()["epoch"]:
             return False
-        if not at_once and account.clock.monotonic() < self._next_snapshot_attempt:
-            raise StorageFailed("storage_io", "snapshots keep failing; the next attempt is put off")
-        try:
-            snapshots.take(account, self._mirror, progress)
-        except ReservoirError:
-            # Each failure can leave a copy of the tables behind, and passes are seconds apart.
-            self._snapshot_failures += 1
-            if (repeats := self._snapshot_failures - 3) >= 0:
-                pause = min(60 * 2 ** min(repeats, 10), _LONGEST_SNAPSHOT_PAUSE_SECONDS)
-                self._next_snapshot_attempt = account.clock.monotonic() + pause
-            raise
-        self._snapshot_failures, self._next_snapshot_attempt = 0, 0.0
+        self._snapshots.attempt(
+            lambda: snapshots.take(account, self._mirror, progress), at_once=at_once
+        )
         return True
 
     def _succeeded(self, noted_ms: int | None) -> None:
@@ -123,12 +144,8 @@ class Alarm:
         # A file of its own: closing any descriptor of the database would drop SQLite's locks.
         path = self._account.path.with_name(f"{self._account.path.name}-alarm")
         with alarm_path():
-            try:
+            with local_files(f"cannot open {path}"):
                 lock = path.open("ab")
-            except OSError as error:
-                raise StorageFailed(
-                    "storage_io", f"cannot open {path}: {error.strerror}"
-                ) from error
             with lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 yield

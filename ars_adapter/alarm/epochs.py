@@ -33,7 +33,7 @@ def claim(objects: Layout, epoch: int, store_id: str, base_seq: int) -> bool:
         return offer(objects, objects.epoch_key(epoch), document)
 
 
-def confirm(account: Account, *, thorough: bool = False, reseed: bool = False) -> None:
+def confirm(account: Account, *, thorough: bool = False, afresh: bool = False) -> None:
     """Raise `Fenced` unless this store owns the objects. It costs two reads unless `thorough`."""
     known = account.meta()
     was_fenced = "fenced" in known
@@ -41,7 +41,7 @@ def confirm(account: Account, *, thorough: bool = False, reseed: bool = False) -
         _claim_first(account, known["store_id"])
         known = account.meta()
     if known["epoch"]:
-        _check_own(account, known, reseed)
+        _check_own(account, known, afresh)
         if _exists(account.objects, known["epoch"] + 1):
             fence(account, SUPERSEDED)
         if thorough or was_fenced:
@@ -71,7 +71,7 @@ def _claim_first(account: Account, store_id: str) -> None:
         account.note(epoch=1)
 
 
-def _check_own(account: Account, known: dict[str, Any], reseed: bool) -> None:
+def _check_own(account: Account, known: dict[str, Any], afresh: bool) -> None:
     objects, epoch = account.objects, known["epoch"]
     owner = _owner(objects, epoch)
     if owner == known["store_id"]:
@@ -80,11 +80,11 @@ def _check_own(account: Account, known: dict[str, Any], reseed: bool) -> None:
         fence(account, "these objects belong to another store of the same account")
     key = objects.epoch_key(epoch)
     # Carrying on in the wrong bucket would split the history between two.
-    if not reseed and epoch not in _epochs_in_use(objects):
+    if not afresh and epoch not in _epochs_in_use(objects):
         raise ObjectsUnreachable(
             key,
             "this store's objects are not here; check the location, or if they are lost for good, "
-            "start them afresh with alarm(full=True)",
+            "start them afresh with `ars snapshot --afresh` or alarm(afresh=True)",
         )
     insist(objects, key, epoch_object(objects, epoch, known["store_id"], known["base_seq"]))
     log.warning("account %s: wrote %s again, as it was missing or damaged", objects.account, key)
@@ -95,7 +95,7 @@ def _check_history(account: Account, epoch: int, watermark: int) -> None:
     objects = account.objects
     snapshots = objects.snapshots()
     later = objects.tails(after=Tail(epoch, watermark + 1, 0))
-    if any(found.epoch > epoch for found in (*snapshots, *later)):
+    if any(its_epoch > epoch for its_epoch, _, _ in (*snapshots, *later)):
         fence(account, SUPERSEDED)
     if any(found.epoch == epoch and found.seq_high > watermark for found in snapshots):
         fence(account, DIVERGED)
@@ -119,7 +119,7 @@ def _is_unacknowledged_upload(account: Account, tail: Tail) -> bool:
 
 
 def _epochs_in_use(objects: Layout) -> set[int]:
-    return {*objects.epochs(), *(found.epoch for found in (*objects.snapshots(), *objects.tails()))}
+    return {*objects.epochs(), *(epoch for epoch, _, _ in (*objects.snapshots(), *objects.tails()))}
 
 
 def _owner(objects: Layout, epoch: int) -> str | None:

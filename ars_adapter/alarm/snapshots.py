@@ -3,15 +3,16 @@
 klappy://canon/constraints/ars-bounded-storage#P5
 """
 
-import errno
 import tempfile
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import IO
 
 from ars_adapter import meta
 from ars_adapter.account import Account
 from ars_adapter.alarm.mirror import Mirror
 from ars_adapter.alarm.uploads import insist
+from ars_adapter.errors import local_files
 from ars_adapter.objects import formats
 from ars_adapter.objects.layout import MANIFEST, SnapshotId
 from ars_adapter.objects.parallel import in_parallel
@@ -19,13 +20,12 @@ from ars_adapter.policy import Digest, assert_snapshot_manifest
 from ars_adapter.progress import Progress
 from ars_adapter.snapshot_index import record
 from ars_adapter.tables import MIRRORED, Table, dump
-from reservoir import Reader, StorageFailed
+from reservoir import Reader
 
 
 def take(account: Account, mirror: Mirror, progress: Progress) -> None:
     objects = account.objects
-    with ExitStack() as stack:
-        snapshot, files, listed = _spool(account, stack, progress)
+    with _spooled(account, progress) as (snapshot, files, listed):
         # Then the snapshot's bodies are there, and the tail alone could stand in for it.
         mirror.catch_up(snapshot.seq_high, progress)
 
@@ -54,24 +54,23 @@ def take(account: Account, mirror: Mirror, progress: Progress) -> None:
         meta.write(tx, snapshot_wanted=None)
 
 
-def _spool(
-    account: Account, stack: ExitStack, progress: Progress
-) -> tuple[SnapshotId, dict[str, IO[bytes]], dict[str, Digest]]:
+@contextmanager
+def _spooled(
+    account: Account, progress: Progress
+) -> Iterator[tuple[SnapshotId, dict[str, IO[bytes]], dict[str, Digest]]]:
     """Copy one view to nameless local files, so that no transaction waits for the bucket."""
+    folder = account.path.parent  # The system's temporary folder may be memory.
     files: dict[str, IO[bytes]] = {}
     listed = {}
-    try:
+    # Around the stack, since closing a file that met a full disk fails once more.
+    with local_files("cannot spool a snapshot"), ExitStack() as stack:
         with account.reservoir.read() as db:
             snapshot = SnapshotId(meta.read(db)["epoch"], db.last_seq, account.now_ms())
             for name, table in MIRRORED.items():
-                # Beside the database: the system's temporary folder may be memory.
-                files[name] = stack.enter_context(tempfile.TemporaryFile(dir=account.path.parent))
+                files[name] = stack.enter_context(tempfile.TemporaryFile(dir=folder))
                 listed[name] = _copy(db, table, files[name])
                 progress("read snapshot", len(listed), len(MIRRORED))
-    except OSError as error:
-        reason = "storage_full" if error.errno == errno.ENOSPC else "storage_io"
-        raise StorageFailed(reason, f"cannot spool a snapshot: {error.strerror}") from error
-    return snapshot, files, listed
+        yield snapshot, files, listed
 
 
 def _copy(db: Reader, table: Table, file: IO[bytes]) -> Digest:

@@ -29,10 +29,10 @@ class Board(Noun):
         *,
         id: Name,
         title: Text,
-        status: Name | None | UnsetType = UNSET,
-        priority: Priority | None | UnsetType = UNSET,
-        workstream: Name | None | UnsetType = UNSET,
-        notes: str | None | UnsetType = UNSET,
+        status: Name | UnsetType | None = UNSET,
+        priority: Priority | UnsetType | None = UNSET,
+        workstream: Name | UnsetType | None = UNSET,
+        notes: str | UnsetType | None = UNSET,
         **_: Unpack[WriteOptions],
     ) -> Reply:
         """Add or change an item. A field that is left out keeps its value, and null clears it."""
@@ -82,10 +82,10 @@ class Workstreams(Noun):
         *,
         id: Name,
         title: Text,
-        status: Name | None | UnsetType = UNSET,
-        priority: Priority | None | UnsetType = UNSET,
-        workstream: Name | None | UnsetType = UNSET,
-        notes: str | None | UnsetType = UNSET,
+        status: Name | UnsetType | None = UNSET,
+        priority: Priority | UnsetType | None = UNSET,
+        workstream: Name | UnsetType | None = UNSET,
+        notes: str | UnsetType | None = UNSET,
         **_: Unpack[WriteOptions],
     ) -> Reply:
         """Add or change a workstream, as for an item. Its own `workstream` is its parent."""

@@ -21,7 +21,7 @@ class DriverFlights(Noun):
         write: Write,
         *,
         id: Name,
-        status: Name | None | UnsetType = UNSET,
+        status: Name | UnsetType | None = UNSET,
         data: Any = UNSET,
         **_: Unpack[WriteOptions],
     ) -> Reply:

@@ -18,8 +18,8 @@ class Members(Noun):
         write: Write,
         *,
         id: Name,
-        name: Name | None | UnsetType = UNSET,
-        role: Name | None | UnsetType = UNSET,
+        name: Name | UnsetType | None = UNSET,
+        role: Name | UnsetType | None = UNSET,
         data: Any = UNSET,
         **_: Unpack[WriteOptions],
     ) -> Reply:

@@ -42,7 +42,7 @@ class Sessions(Noun):
         write: Write,
         *,
         session_id: Name,
-        note: str | None | UnsetType = UNSET,
+        note: str | UnsetType | None = UNSET,
         **_: Unpack[WriteOptions],
     ) -> Reply:
         """Say that an open session is alive, and renew its leases."""

@@ -16,6 +16,7 @@ from reservoir import InvalidRequest
 
 _PIECE_BYTES = 1024 * 1024
 _ROLE_OPT_IN = "ARS_INSTANCE_CREDENTIALS"
+_ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 _ERROR_CODE = re.compile(r"<Code>(\w+)</Code>")
 
 
@@ -30,7 +31,7 @@ class S3Store:
                 "s3:// objects need AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
                 f"or {_ROLE_OPT_IN}=true to use the role of the machine or container"
             )
-        endpoint = os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT", "")
+        endpoint = next(filter(None, map(os.environ.get, _ENDPOINTS)), "")
         # obstore itself would fail every call with no more than "builder error".
         if endpoint.lower().startswith("http://") and not _is_on("AWS_ALLOW_HTTP"):
             raise InvalidRequest("an http:// endpoint is not encrypted; set AWS_ALLOW_HTTP=true")
@@ -86,6 +87,8 @@ def _client(bucket: str, prefix: str, *, silence: timedelta) -> obstore.store.S3
             bucket,
             prefix=prefix or None,
             client_options={
+                # Options given here replace those that obstore read from the environment.
+                "allow_http": _is_on("AWS_ALLOW_HTTP"),
                 "connect_timeout": timedelta(seconds=2),
                 "read_timeout": silence,
                 "timeout": timedelta(minutes=30),

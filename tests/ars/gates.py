@@ -285,7 +285,7 @@ def no_board_md_authority(ars, bucket, folder):
 
 
 def noun_conformance(ars):
-    """klappy://canon/constraints/ars-bounded-storage#P1: a table for each noun, a verb for each tool."""
+    """klappy://canon/constraints/ars-bounded-storage#P1: tables are nouns, and tools verbs."""
     tables = set(tables_of(ars))
     unexplained = tables ^ {*NOUNS, *INDEXES}
     require(not unexplained, "P1", f"{sorted(unexplained)} is neither a noun nor an index")

@@ -156,12 +156,15 @@ def test_a_database_put_back_from_an_old_copy_is_fenced(old, open_store, tmp_pat
     assert original.verify().problems == []
 
 
-def test_a_store_pointed_at_the_wrong_place_does_not_split_its_history(old, open_store, tmp_path):
+@pytest.mark.parametrize("full", [False, True])
+def test_a_store_pointed_at_the_wrong_place_does_not_split_its_history(
+    old, open_store, tmp_path, full
+):
     (tmp_path / "elsewhere").mkdir()
     astray = open_store(objects=tmp_path / "elsewhere")
     fill_log(astray, 1)
     with refused("storage_io", "this store's objects are not here"):
-        astray.alarm()
+        astray.alarm(full=full)
     assert list((tmp_path / "elsewhere").iterdir()) == []
     assert old.alarm().mirrored_events == 1
 
@@ -187,7 +190,7 @@ def test_objects_that_are_lost_for_good_can_be_started_afresh(old, location, tmp
     shutil.rmtree(location)
     location.mkdir()
     fill_log(old, 1)
-    old.alarm(full=True)
+    old.alarm(afresh=True)
     report = restore(tmp_path / "new.db", account="acme", objects=Bucket(location))
     assert contents(tmp_path / "new.db") == contents(old)
     assert len(report.missing_objects) == 3

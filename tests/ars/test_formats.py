@@ -36,7 +36,7 @@ def test_the_tables_are_as_the_code_describes_them(ars):
 
 def test_the_database_itself_allows_one_active_lease_for_an_item(ars):
     populate(ars)
-    with pytest.raises(apsw.ConstraintError, match="leases.item_id"):
+    with pytest.raises(apsw.ConstraintError, match=r"leases\.item_id"):
         query(ars, "UPDATE leases SET status = 'active', ended_at_ms = NULL, item_id = 'same'")
 
 

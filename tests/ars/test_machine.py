@@ -20,7 +20,7 @@ from tests.ars.harness import BY, DAY, check_in, contents, every, populate, whol
 from tests.ars.machine import Rig
 
 NAMES = st.sampled_from("abc")
-VALUES = st.sampled_from([None, 2**70, "é\n\0", {"a": [0.1]}, "x" * 70_000])
+VALUES = st.sampled_from([None, 2**70, "é\n\0", {"a": [0.1]}]) | st.builds(lambda: "x" * 70_000)
 RECENT = st.integers(1, 3)
 KEYS = st.none() | st.sampled_from(["k1", "k2", "k3"])
 
@@ -54,6 +54,7 @@ CALLS = st.one_of(
 @pytest.fixture(autouse=True)
 def one_call_at_a_time(monkeypatch):
     """So that "the nth step" is the same step on every run."""
+    monkeypatch.setattr("ars_adapter.alarm._LONGEST_PAUSE_SECONDS", 0)  # Nor is any put off.
     for module in ("mirror", "snapshots", "collection"):
         target = f"ars_adapter.alarm.{module}.in_parallel"
         monkeypatch.setattr(target, lambda call, items, width=1: map(call, items))
@@ -136,8 +137,6 @@ class Machine(RuleBasedStateMachine):
 
     @rule()
     def clean_alarm(self):
-        # Past any pause that failed snapshots have earned.
-        self.rig.clock.advance(3600 * bool(self.rig.ars._alarm._next_snapshot_attempt))
         self.rig.assert_clean_alarm_saves_everything()
         self.model.assert_matches(self.rig.ars)
 
@@ -164,7 +163,6 @@ class Machine(RuleBasedStateMachine):
 
     @rule(at_step=st.integers(1, 8) | st.integers(1, 45))
     def crash_during_an_alarm(self, at_step):
-        self.rig.ars._alarm._next_snapshot_attempt = 0
         if self.rig.crash_alarm(at_step):
             self.seen.add("crash")
         self.rig.assert_restores_to_some_commit()

@@ -162,6 +162,19 @@ def test_what_frees_or_settles_gets_in_while_writes_are_refused(open_store):
     assert [count(ars, table) for table in ("members", "driver_flights", "driver_kv")] == [0, 0, 0]
 
 
+def test_an_expiry_or_a_checkout_larger_than_the_whole_quota_still_gets_in(open_store, clock):
+    ars = open_store(limits=Limits(max_pending_rows=5))
+    leaving, silent = check_in(ars)["session_id"], check_in(ars)["session_id"]
+    for n, session_id in enumerate([leaving, silent] * 5):
+        ars.alarm()
+        ars.leases.claim(session_id=session_id, item_id=str(n), provenance=BY)
+    assert len(ars.sessions.checkout(session_id=leaving, provenance=BY)["lease_ids"]) == 5
+    ars.alarm()
+    clock.advance(DAY)
+    assert ars.alarm().expired_records == 1
+    assert every(ars.leases.list, status="active") == []
+
+
 @pytest.mark.parametrize("restarts", [False, True])
 @pytest.mark.parametrize("quota", [20, 21], ids=["nearly full", "full"])
 def test_time_in_which_writes_were_refused_costs_no_lease(

@@ -133,6 +133,14 @@ def test_verify_names_any_bad_object(busy, bucket, kind, fault):
     assert busy.status().last_verify_success_at is None
 
 
+def test_the_alarm_mends_what_verify_found_to_stand_in_the_way_of_a_restore(busy, bucket, restored):
+    bucket.damage(named(bucket, "table"))
+    assert not busy.alarm().took_snapshot
+    assert "a restore would fail" in busy.verify().problems[-1]
+    assert busy.alarm().took_snapshot
+    assert contents(restored()) == contents(busy)
+
+
 def test_verify_reaches_the_bodies_of_rotated_runs(ars, bucket, clock):
     populate(ars)
     [(key,)] = query(ars, "SELECT result_ref FROM runs")
@@ -240,15 +248,27 @@ def test_a_restore_never_overwrites(busy, bucket, tmp_path):
     assert (contents(busy), len(bucket.listed("epochs/acme/"))) == (before, 1)
 
 
-def test_the_log_of_a_deleted_database_is_not_replayed_into_the_new_one(busy, attempt, tmp_path):
+def test_the_log_of_a_deleted_database_is_not_replayed_into_the_new_one(
+    busy, attempt, tmp_path, caplog
+):
     mirrored = contents(busy)
     populate(busy, "z")
     (tmp_path / "new").mkdir()
     old = (tmp_path / "data/acme.db-wal").read_bytes()
     (tmp_path / "new/acme.db-wal").write_bytes(old)
-    [warning] = attempt().warnings
+    assert attempt().warnings == []
     assert contents(tmp_path / "new/acme.db") == mirrored
-    assert (tmp_path / "new" / warning.split()[-1]).read_bytes() == old
+    assert (tmp_path / "new" / caplog.messages[-1].split()[-1]).read_bytes() == old
+
+
+def test_the_restored_file_is_whole_without_a_wal_and_has_no_litter(
+    busy, attempt, tmp_path, monkeypatch
+):
+    # As on a nearly full disk, where closing leaves the last commits in the -wal file.
+    monkeypatch.setattr("reservoir.storage.headroom.Headroom.lacks_standby_wal", lambda _: True)
+    attempt()
+    assert [path.name for path in (tmp_path / "new").iterdir()] == ["acme.db"]
+    assert contents(tmp_path / "new/acme.db") == contents(busy)
 
 
 def test_an_interrupted_restore_leaves_nothing_and_can_be_repeated(busy, attempt, tmp_path):

@@ -120,6 +120,24 @@ def test_snapshots_that_keep_failing_are_tried_less_often_and_the_mirror_goes_on
     assert ars.alarm().took_snapshot
 
 
+def test_a_bucket_that_forbids_deletion_is_not_read_through_at_every_pass(ars, bucket, clock):
+    def refuse_deletes(operation, key):
+        if operation == "delete":
+            raise ObjectsUnreachable(key, "AccessDenied")
+
+    fill_log(ars, 1)
+    ars.alarm()
+    clock.advance(DAY)
+    bucket.before = refuse_deletes
+    for _ in range(8):
+        with refused("storage_io", "AccessDenied"):
+            ars.alarm()
+    assert sum(operation == "delete" for operation, _ in bucket.calls) == 3
+    bucket.before = lambda *_: None
+    clock.advance(60)
+    assert ars.alarm().collected_objects == 1
+
+
 def test_a_new_snapshot_heals_a_gap_in_the_tail(ars, bucket, restored):
     for _ in range(3):
         fill_log(ars, 1)
