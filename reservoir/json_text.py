@@ -6,6 +6,7 @@ import msgspec
 
 _skim = msgspec.json.Decoder(msgspec.Raw).decode
 _HALF_A_PAIR = re.compile(rb"\\ud[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..)\\ud[c-f]", re.I)
+_OFFSET = re.compile(r"\(byte (\d+)\)")
 
 
 def problem_with(record: bytes) -> str | None:

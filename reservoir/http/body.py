@@ -27,6 +27,8 @@ from reservoir.http.records import media_type
 # Below this rate an upload falls behind the clock, so that a trickle times out as silence does.
 _MIN_BYTES_PER_SECOND = 4096
 _STALLED_AFTER_SECONDS = 1.0
+# Smaller chunks are joined, since each costs more memory than its bytes are charged.
+_SMALL_CHUNK_BYTES = 4096
 
 
 class BodyLimit(NamedTuple):
@@ -44,7 +46,9 @@ class _Upload:
 
     def __init__(self, timeout_seconds: float) -> None:
         self.timer = asyncio.timeout(timeout_seconds)
-        self.data = bytearray()
+        # Not one growing buffer: hundreds of those leave the heap full of holes.
+        self.chunks: list[bytes] = []
+        self.size = 0
         self.kept_up_until = asyncio.get_running_loop().time()
         self.dropped: ReservoirError | None = None
 
@@ -130,16 +134,15 @@ class BodyReader:
             async with upload.timer:
                 complete = False
                 while not complete:
-                    chunk = await _next_chunk(request, first=not upload.data)
-                    if len(upload.data) + len(chunk) > max_bytes:
+                    chunk = await _next_chunk(request, first=not upload.size)
+                    if upload.size + len(chunk) > max_bytes:
                         raise limit.exceeded()
                     complete = request.content.at_eof()
                     self._add(upload, chunk, complete)
-                    del chunk  # or every stalled upload would keep one, uncharged
-            if len(upload.data) != request.content.total_bytes:
+            if upload.size != request.content.total_bytes:
                 raise RuntimeError("a middleware of the host has consumed the request's body")
-            self._used_bytes += len(upload.data)
-            return bytes(upload.data)
+            self._used_bytes += upload.size
+            return b"".join(upload.chunks)
         except TimeoutError:
             detail = f"the body stalled for {self._timeout_seconds:g} s (read_timeout_seconds)"
             raise upload.dropped or ReservoirError("request_timeout", detail) from None
@@ -151,9 +154,12 @@ class BodyReader:
             raise upload.dropped
         now = asyncio.get_running_loop().time()
         self._charge(len(chunk), upload, math.inf if complete else now - _STALLED_AFTER_SECONDS)
-        upload.data += chunk
         upload.kept_up_until = min(now, upload.kept_up_until + len(chunk) / _MIN_BYTES_PER_SECOND)
         upload.timer.reschedule(upload.kept_up_until + self._timeout_seconds)
+        upload.size += len(chunk)
+        if upload.chunks and len(upload.chunks[-1]) < _SMALL_CHUNK_BYTES:
+            chunk = upload.chunks.pop() + chunk
+        upload.chunks.append(chunk)
 
     def _charge(
         self, size: int, upload: _Upload | None = None, drop_if_behind: float = math.inf
@@ -162,9 +168,9 @@ class BodyReader:
             behind = [
                 other
                 for other in self._uploads
-                if other.data and other.kept_up_until <= drop_if_behind and other is not upload
+                if other.size and other.kept_up_until <= drop_if_behind and other is not upload
             ]
-            if sum(len(other.data) for other in behind) < short_bytes:
+            if sum(other.size for other in behind) < short_bytes:
                 raise self._overloaded("too many bytes are in flight")
             behind.sort(key=lambda other: other.kept_up_until, reverse=True)
             while self._used_bytes + size > self._max_bytes:
@@ -182,8 +188,8 @@ class BodyReader:
 
     def _discard(self, upload: _Upload) -> None:
         self._uploads.discard(upload)
-        self._used_bytes -= len(upload.data)
-        upload.data.clear()
+        self._used_bytes -= upload.size
+        upload.chunks, upload.size = [], 0
 
 
 def _is_gzip(request: web.Request) -> bool:

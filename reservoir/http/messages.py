@@ -9,7 +9,8 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from reservoir.errors import InvalidRequest
 from reservoir.events import Event
-from reservoir.http.records import problem_with, wrong_encoding
+from reservoir.http.records import wrong_encoding
+from reservoir.json_text import problem_with
 from reservoir.limits import MAX_INTEGER, MIB
 
 # So that a claim's token, which lists its events, fits in a URL.

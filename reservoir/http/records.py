@@ -10,13 +10,13 @@ from itertools import islice
 import msgspec
 
 from reservoir.errors import EventTooLarge, InvalidEvent
+from reservoir.json_text import problem_with
 
-_skim = msgspec.json.Decoder(msgspec.Raw).decode
 _skim_array = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
 _SPACE = b" \t\r\n"
 _LINE = re.compile(rb"[^ \t\r\n][^\n]*")
-_HALF_A_PAIR = re.compile(rb"\\ud[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..)\\ud[c-f]", re.I)
+_OFFSET = re.compile(r"\(byte (\d+)\)")
 _MANY_ELEMENTS = 100_000
 
 
@@ -27,26 +27,6 @@ def media_type(content_type: str) -> str:
 def is_json(content_type: str) -> bool:
     name = media_type(content_type)
     return name in ("application/json", "text/json") or name.endswith("+json")
-
-
-def problem_with(record: bytes) -> str | None:
-    """Why this is not one JSON value in UTF-8, worded to follow its name; None if it is one."""
-    try:
-        _skim(record)
-        # msgspec checks the syntax but not the encoding.
-        if not record.isascii():
-            record.decode()
-    except UnicodeDecodeError as error:
-        return f"is not UTF-8 (byte {error.start})"
-    except RecursionError:
-        return "is nested too deeply"
-    except msgspec.DecodeError as error:
-        if not record:
-            return "is empty"
-        if _HALF_A_PAIR.search(record):
-            return "escapes half of a surrogate pair, which is no character"
-        return f"is not one JSON value: {str(error).removeprefix('JSON is malformed: ')}"
-    return None
 
 
 def check_document(body: bytes) -> None:
@@ -66,7 +46,7 @@ def split_lines(body: bytes, max_events: int) -> list[bytes]:
             if records[0].startswith(b"[") and index == 0:
                 detail += "; send an array as Content-Type: application/json"
             elif "trailing characters" in problem:
-                detail += "; put each on its own line (curl keeps newlines with --data-binary)"
+                detail += "; end each with LF or CRLF (curl keeps them with --data-binary)"
             raise _invalid(body, detail)
     return records
 
@@ -82,7 +62,7 @@ def split_array(body: bytes, max_events: int) -> list[bytes]:
     text = body.removeprefix(codecs.BOM_UTF8)
     hint = "; send JSON Lines as Content-Type: application/x-ndjson"
     if problem := problem_with(text):
-        if offset := re.search(r"\(byte (\d+)\)", problem):
+        if offset := _OFFSET.search(problem):
             problem += f", on line {text.count(10, 0, int(offset[1])) + 1}"
         raise _invalid(body, f"the body {problem}{hint if 'trailing char' in problem else ''}")
     if not text.lstrip(_SPACE).startswith(b"["):

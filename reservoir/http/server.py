@@ -8,25 +8,18 @@ import socket
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from functools import partial
 
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 
 from reservoir.errors import InvalidRequest
+from reservoir.http.connection import connections
 from reservoir.http.gate import GATE, Gate
-from reservoir.http.replies import problem_reply
 from reservoir.limits import checked_integer
 
 log = logging.getLogger("reservoir.http")
 
 # Uploads get this long to arrive, and then handlers get it to answer.
 _GRACE_SECONDS = 4.0
-# To aiohttp, a timeout of zero is for ever.
-_MOMENT_SECONDS = 0.001
-# aiohttp buffers twice this for each connection, outside the cap on bytes in flight.
-_READ_BUFFER_BYTES = 32 * 1024
-_MAX_HEADERS = 64
 _BACKLOG_CONNECTIONS = 1024
 
 
@@ -59,7 +52,7 @@ async def listen(
         timeout_seconds = gate.settings.read_timeout_seconds
         try:
             server = await asyncio.get_running_loop().create_server(
-                partial(_Connection, runner.server, timeout_seconds),
+                connections(runner.server, timeout_seconds),
                 addresses,
                 port,
                 backlog=_BACKLOG_CONNECTIONS,
@@ -124,53 +117,3 @@ def _tls_context(
             f"unencrypted key: {error.strerror}"
         ) from error
     return context
-
-
-class _Connection(web.RequestHandler):
-    """aiohttp's connection, with a time limit on every kind of stall."""
-
-    __slots__ = ("_unread_timer",)
-
-    def __init__(self, server: web.Server, timeout_seconds: float) -> None:
-        super().__init__(
-            server,
-            loop=asyncio.get_running_loop(),
-            # It runs until a request's headers are complete, so it ends stalled ones too.
-            keepalive_timeout=timeout_seconds,
-            access_log=None,  # type: ignore[arg-type]
-            auto_decompress=False,
-            read_bufsize=_READ_BUFFER_BYTES,
-            max_headers=_MAX_HEADERS,
-        )
-        self._unread_timer: asyncio.TimerHandle | None = None
-
-    def pause_writing(self) -> None:
-        super().pause_writing()
-        if self.transport is not None:
-            # A reply that its client does not read would be held for ever.
-            loop = asyncio.get_running_loop()
-            self._unread_timer = loop.call_later(self.keepalive_timeout, self.transport.abort)
-
-    def resume_writing(self) -> None:
-        super().resume_writing()
-        if self._unread_timer is not None:
-            self._unread_timer.cancel()
-
-    async def shutdown(self, timeout: float | None = None) -> None:
-        # With nothing to answer, aiohttp would still wait for the rest of a refused body.
-        await super().shutdown(timeout if self._request_in_progress else _MOMENT_SECONDS)
-
-    def handle_error(
-        self,
-        request: web.BaseRequest,
-        status: int = 500,
-        exc: BaseException | None = None,
-        message: str | None = None,
-    ) -> web.StreamResponse:
-        if not isinstance(exc, HttpProcessingError):
-            return super().handle_error(request, status, exc, message)
-        # aiohttp would log and echo the offending line, which may hold a token.
-        cause = exc.message.partition(":")[0].partition("\n")[0]
-        reply = problem_reply(InvalidRequest(f"the request is not valid HTTP: {cause}"))
-        reply.force_close()
-        return reply

@@ -75,7 +75,7 @@ async def test_a_lone_array_is_one_event_only_when_it_is_called_json_lines(serve
         (b"", "empty"),
         (b"{", "truncated"),
         (b"{}{}", "trailing"),
-        (b"[NaN]", "invalid character"),
+        (b"[NaN]", "NaN"),
         (b'["\xe9"]', "UTF-8"),
         (b'["\xed\xa0\x80"]', "UTF-8"),
         (b'["\\ud800"]', "surrogate"),
