@@ -65,7 +65,8 @@ def release_due(write: Write, limit: int = retention.STEP_ROWS) -> bool:
     """Make claimable the events whose lease or delay has ended. Returns whether more have."""
     ended = write.db.table(
         "seq",
-        "SELECT seq FROM reservoir_states WHERE due_at > 0 AND due_at <= ? ORDER BY due_at LIMIT ?",
+        """SELECT seq FROM reservoir_states WHERE due_at > 0 AND due_at <= +?
+        ORDER BY due_at LIMIT +?""",
         (write.now, limit),
     )
     return transitions.apply(write, transitions.FALL_DUE, [seq for (seq,) in ended]) == limit

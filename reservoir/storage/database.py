@@ -82,15 +82,18 @@ class Database(apsw.Connection):
     def begin(self) -> None:
         self.execute("BEGIN IMMEDIATE")
 
-    def commit(self) -> None:
+    def commit(self) -> int:
+        """Returns the `data_version` of what was committed."""
         started = time.perf_counter()
         try:
             self.execute("COMMIT")
         except apsw.Error as error:
             raise faults.commit_failure(error) from error
         self.commit_seconds = time.perf_counter() - started
+        version = self.data_version()  # now, since a checkpoint takes in what others commit next
         if self._wal_pages >= CHECKPOINT_PAGES:
             self._checkpoint_after_commit()
+        return version
 
     def rollback(self) -> None:
         # After a full disk or an I/O error, SQLite may already have done it.

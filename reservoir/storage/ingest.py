@@ -1,9 +1,8 @@
 """Admit events and insert them. The check, the rows and the ledger share one transaction."""
 
-import os
 from collections.abc import Sequence
 from functools import cache
-from itertools import chain, count, repeat
+from itertools import chain, count, islice, repeat
 
 from reservoir import admission
 from reservoir.errors import InvalidEvent, ReservoirError
@@ -13,59 +12,81 @@ from reservoir.storage import keys
 from reservoir.storage.keys import KnownKey
 from reservoir.storage.work import Write
 
+Outcomes = list[list[Receipt] | ReservoirError]
+
 _ROWS_PER_STATEMENT = 128
 
 
 def append(
     write: Write, batches: Sequence[Batch], allowance: admission.Allowance | None = None
-) -> list[list[Receipt] | ReservoirError]:
+) -> Outcomes:
     """Each batch gets its receipts or its own refusal, as if it had come alone."""
     write.relatch()
-    ledger = write.ledger
-    first_seq = ledger.next_seq
+    rows: list[Row] = []
+    sizes: list[int] = []
+    for batch in batches:
+        if batch.keys:
+            return _one_by_one(write, batches, allowance)
+        rows += batch.rows
+        sizes += batch.sizes
+    # The usual case. If all of them fit together, each would have fitted in its turn.
+    if not sizes or _refusal(write, sizes):
+        return _one_by_one(write, batches, allowance)
+    receipts = map(Receipt, count(write.ledger.next_seq), sizes, repeat(False))
+    _insert(write, write.ledger.next_seq, rows)
+    _count(write, sizes)
+    return [list(islice(receipts, len(batch.rows))) for batch in batches]
+
+
+def _one_by_one(
+    write: Write, batches: Sequence[Batch], allowance: admission.Allowance | None
+) -> Outcomes:
+    first_seq = write.ledger.next_seq
     known = keys.find(write, batches)
     admitted: list[Row] = []
     admitted_keys: list[KnownKey] = []
-    outcomes: list[list[Receipt] | ReservoirError] = []
+    outcomes: Outcomes = []
     for batch in batches:
         try:
-            if batch.keys:
-                rows, receipts, new_keys = _without_duplicates(batch, known, ledger.next_seq)
-                _admit(write, [row[0] for row in rows], allowance)
-                known.update(new_keys)
-                admitted_keys += new_keys.values()
-                write.duplicates += len(receipts) - len(rows)
-            else:
-                rows, seqs = batch.rows, count(ledger.next_seq)
-                _admit(write, batch.sizes, allowance)
-                receipts = list(map(Receipt, seqs, batch.sizes, repeat(False)))
-        except ReservoirError as refusal:
+            rows, receipts, new_keys = _without_duplicates(batch, known, write.ledger.next_seq)
+        except InvalidEvent as conflict:
             # Its traceback would keep this frame, and so every body in the group, alive.
-            outcomes.append(refusal.with_traceback(None))
-        else:
-            admitted += rows
-            outcomes.append(receipts)
-    if admitted:
-        _insert(write, first_seq, admitted)
-        keys.remember(write, admitted_keys)
+            outcomes.append(conflict.with_traceback(None))
+            continue
+        sizes = [row[0] for row in rows] if batch.keys else batch.sizes
+        if sizes and (refusal := _refusal(write, sizes, allowance)):
+            admission.latch(write.settings.limits, write.ledger, refusal)
+            outcomes.append(refusal)
+            continue
+        _count(write, sizes)
+        write.duplicates += len(receipts) - len(rows)
+        known.update(new_keys)
+        admitted_keys += new_keys.values()
+        admitted += rows
+        outcomes.append(receipts)
+    _insert(write, first_seq, admitted)
+    keys.remember(write, admitted_keys)
     return outcomes
 
 
-def _admit(write: Write, sizes: list[int], allowance: admission.Allowance | None) -> None:
-    if not sizes:
-        return
+def _refusal(
+    write: Write, sizes: list[int], allowance: admission.Allowance | None = None
+) -> ReservoirError | None:
     limits, ledger = write.settings.limits, write.ledger
     rows, size = len(sizes), sum(sizes)
-    refusal: ReservoirError | None = admission.oversize(limits, sizes)
-    if refusal and refusal.reason == "event_too_large":
-        raise refusal
-    refusal = refusal or admission.refusal(limits, ledger, write.unpromised(), rows, size)
-    if refusal and not (allowance and allowance.take(limits, ledger, rows, size)):
-        admission.latch(limits, ledger, refusal)
-        raise refusal
-    ledger.next_seq += rows
-    ledger.pending_rows += rows
-    ledger.pending_bytes += size
+    refusal = admission.oversize(limits, sizes) or admission.refusal(
+        limits, ledger, write.unpromised(), rows, size
+    )
+    if refusal and allowance and refusal.reason != "event_too_large":
+        return None if allowance.take(limits, ledger, rows, size) else refusal
+    return refusal
+
+
+def _count(write: Write, sizes: list[int]) -> None:
+    rows, size = len(sizes), sum(sizes)
+    write.ledger.next_seq += rows
+    write.ledger.pending_rows += rows
+    write.ledger.pending_bytes += size
     write.accepted += rows
     write.disk_promised += admission.disk_cost(size)
 
@@ -74,7 +95,8 @@ def _without_duplicates(
     batch: Batch, known: dict[str, KnownKey], next_seq: int
 ) -> tuple[list[Row], list[Receipt], dict[str, KnownKey]]:
     """The rows that are new, a receipt for every row, and the keys to remember."""
-    assert batch.keys
+    if not batch.keys:
+        return batch.rows, list(map(Receipt, count(next_seq), batch.sizes, repeat(False))), {}
     rows: list[Row] = []
     receipts: list[Receipt] = []
     new_keys: dict[str, KnownKey] = {}
@@ -99,9 +121,6 @@ def _without_duplicates(
 
 
 def _insert(write: Write, first_seq: int, rows: list[Row]) -> None:
-    if write.commit_id is None:
-        # Random, so that ids stay unique where seqs repeat: across files, and after a restore.
-        write.commit_id = int.from_bytes(os.urandom(8), signed=True)
     for start in range(0, len(rows), _ROWS_PER_STATEMENT):
         part = rows[start : start + _ROWS_PER_STATEMENT]
         shared = (first_seq + start, write.commit_id, write.wall_time, write.now)

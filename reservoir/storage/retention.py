@@ -68,7 +68,7 @@ def _oldest(
     oldest = write.db.table(
         "seq, size, since <= ?4",
         """SELECT seq, size, since FROM reservoir_states
-        WHERE state = ?1 AND since <= ?2 ORDER BY since LIMIT ?3""",
+        WHERE state = +?1 AND since <= +?2 ORDER BY since LIMIT +?3""",
         (state, math.inf if excess_bytes else cutoff, limit, cutoff),
     )
     seqs: list[int] = []

@@ -3,9 +3,11 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from copy import copy
 from pathlib import Path
+from random import Random
 from typing import TypeVar
+
+from msgspec.structs import replace
 
 from reservoir import admission
 from reservoir.errors import ReservoirError, StorageFailed
@@ -31,6 +33,8 @@ class Store:
         self.readers = Readers(path)
         self.db = opening.connect(path, self.headroom, options)
         self._options = options
+        self._random = Random()
+        self._left: tuple[int, ledger.Ledger] | None = None  # by the last commit here
         try:
             with translated():
                 stored = ledger.load(self.db)
@@ -79,11 +83,26 @@ class Store:
         if draining and admission.is_short(available):
             space.make_room(self.db, self.headroom, self.path)
         self.db.begin()
-        stored = ledger.load(self.db)
+        # The version changes with any commit, by any connection.
+        if self._left and self._left[0] == self.db.data_version():
+            stored = self._left[1]
+        else:
+            stored = ledger.load(self.db)
+        self._left = None
         self.settings = settings = ledger.decode_settings(stored.settings)
         now, wall_time = self._time.now(stored), self._options.clock.time()
-        changes = self.db.total_changes()
-        return Write(self.db, copy(stored), settings, now, wall_time, available, stored, changes)
+        changes, commit_id = self.db.total_changes(), self._random.getrandbits(63)
+        return Write(
+            self.db,
+            replace(stored),
+            settings,
+            now,
+            wall_time,
+            available,
+            stored,
+            changes,
+            commit_id,
+        )
 
     def commit(self, write: Write) -> None:
         """A transaction that changed nothing, as a refusal does, writes and syncs nothing."""
@@ -92,7 +111,7 @@ class Store:
         if write.changed:
             self._time.stamp(write.ledger)
             ledger.save(self.db, write.ledger)
-        self.db.commit()
+        self._left = self.db.commit(), write.ledger
 
     def rollback(self) -> None:
         try:

@@ -22,7 +22,8 @@ class Write(View):
     available: int | None  # free disk, in bytes
     stored_ledger: Ledger
     changes_before: int
-    commit_id: int | None = None
+    # Random, so that ids stay unique where seqs repeat: across files, and after a restore.
+    commit_id: int
     disk_promised: int = 0  # to the events admitted so far
     changed: bool = False
     accepted: int = 0
