@@ -1,6 +1,8 @@
 """The delivery loop: it does what `policy` says, and tells it what happened."""
 
 import asyncio
+import math
+from collections import deque
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import replace
@@ -24,6 +26,8 @@ HAND_BACK_SECONDS = 3.0
 LET_GO_SECONDS = 0.5
 
 TICK_SECONDS = 0.1  # the longest sleep, so that `stop()` from any thread is noticed
+# While sends are under way, acks wait this long to share a commit. A crash repeats their events.
+ACK_SECONDS = 0.025
 
 
 class Forwarder:
@@ -89,11 +93,12 @@ class _Run:
         self._leases = Leases(buffer, settings, report)
 
         self._changed = asyncio.Event()
-        self._sends: dict[asyncio.Task[None], Send] = {}
+        self._sends: dict[asyncio.Task[Failure | None], Send] = {}
+        self._ended: deque[asyncio.Task[Failure | None]] = deque()
         self._jobs: dict[str, asyncio.Task[None]] = {}  # one each: claim, record, extend
         self._fatal: BaseException | None = None
         self._extend_seconds = settings.lease_seconds / 3
-        self._extended_at = self._storage_rests_until = self._now()
+        self._extended_at = self._recorded_at = self._storage_rests_until = self._now()
         self._storage_failures_in_a_row = 0
 
     async def work_until(self, done: Callable[[], bool]) -> None:
@@ -117,10 +122,9 @@ class _Run:
 
     async def close(self) -> None:
         self._policy.stop()
-        abandoned, self._sends = self._sends, {}
-        for task, send in abandoned.items():
-            if task.cancel():
-                self._leases.unrecorded.append(Verdict(Action.RETRY, send.events))
+        abandoned = [task for task in self._sends if task.cancel()]
+        for task in abandoned:
+            self._leases.unrecorded.append(Verdict(Action.RETRY, self._sends.pop(task).events))
         try:
             if abandoned:
                 await asyncio.wait(abandoned, timeout=LET_GO_SECONDS)
@@ -138,43 +142,58 @@ class _Run:
 
     def _step(self) -> float:
         """Start all that can start now. Returns the seconds until more might."""
-        now, policy, leases = self._now(), self._policy, self._leases
+        now, policy = self._now(), self._policy
+        while self._ended:
+            self._judge(self._ended.popleft(), now)
         while send := policy.next_send(now):
-            task = asyncio.create_task(self._send(send))
+            task = asyncio.create_task(self._send(send.events))
             self._sends[task] = send
             task.add_done_callback(self._send_ended)
         self._report.in_flight = policy.in_flight
-        leases.unrecorded += policy.verdicts
+        self._leases.unrecorded += policy.verdicts
         policy.verdicts.clear()
+        return min(self._start_jobs(now), policy.wake_at(now)) - now
 
+    def _start_jobs(self, now: float) -> float:
+        """The part of a step that needs the file. Returns when to call it again."""
         if now < self._storage_rests_until:
-            return min(policy.wake_at(now), self._storage_rests_until) - now
+            return self._storage_rests_until
+        leases, again_at = self._leases, math.inf
         if leases.unrecorded and "record" not in self._jobs:
-            self._start("record", leases.record())
+            may_wait = self._sends and all(v.action is Action.ACK for v in leases.unrecorded)
+            if may_wait and now < self._recorded_at + ACK_SECONDS:
+                again_at = self._recorded_at + ACK_SECONDS
+            else:
+                self._recorded_at = now
+                self._start("record", leases.record())
         if not leases.held:
             self._extended_at = now
         if now > self._extended_at + self._extend_seconds and "extend" not in self._jobs:
             self._start("extend", self._extend())
-        settled = "record" not in self._jobs
+        settled = not leases.unrecorded and "record" not in self._jobs
         # Deliveries that cannot be recorded would all be repeated after a restart.
         may_claim = "claim" not in self._jobs and (settled or not self._storage_failures_in_a_row)
-        if may_claim and (claim := policy.wanted(now, settled=settled)):
+        if may_claim and (claim := self._policy.wanted(now, settled=settled)):
             self._start("claim", self._claim(claim))
-        return policy.wake_at(now) - now
+        return again_at
 
-    async def _send(self, send: Send) -> None:
-        timeout_seconds = self._settings.timeout_seconds
+    async def _send(self, events: list[Event]) -> Failure | None:
+        timeout = asyncio.timeout(self._settings.timeout_seconds)
         try:
-            async with asyncio.timeout(timeout_seconds):
-                failure = await self._sink.send(send.events)
-        except TimeoutError:
-            failure = Failure(Kind.FAILED, f"no answer within {timeout_seconds:g} s")
+            async with timeout:
+                failure = await self._sink.send(events)
         except Exception as error:
             # Whatever one event can provoke in a sink must not end delivery for all.
             failure = Failure(Kind.FAILED, describe(error))
-        if asyncio.current_task() not in self._sends:
-            return  # it outlived its cancellation, and has been handed back
-        now = self._now()
+        # Even if it returned: a function that swallows its cancellation has not done its work.
+        if timeout.expired():
+            return Failure(Kind.FAILED, f"no answer within {self._settings.timeout_seconds:g} s")
+        return failure
+
+    def _judge(self, task: asyncio.Task[Failure | None], now: float) -> None:
+        if not (send := self._sends.pop(task, None)):
+            return  # abandoned, and handed back
+        failure = Failure(Kind.FAILED, "it was cancelled") if task.cancelled() else task.result()
         self._policy.finished(send, failure, now)
         self._report.backing_off = self._policy.pace.state is State.BACKOFF
         self._report.blocked = self._report.backing_off and self._settings.ordered
@@ -193,10 +212,8 @@ class _Run:
         self._jobs[name] = asyncio.create_task(job)
         self._jobs[name].add_done_callback(lambda _: self._job_ended(name))
 
-    def _send_ended(self, task: asyncio.Task[None]) -> None:
-        self._sends.pop(task, None)
-        if not task.cancelled():
-            self._fatal = self._fatal or task.exception()
+    def _send_ended(self, task: asyncio.Task[Failure | None]) -> None:
+        self._ended.append(task)
         self._changed.set()
 
     def _job_ended(self, name: str) -> None:

@@ -52,10 +52,6 @@ class FunctionSink(Sink):
             # A lambda around an async function returns work that has not been done yet.
             if inspect.isawaitable(result):
                 result = await result
-        except asyncio.CancelledError as error:
-            if (task := asyncio.current_task()) and task.cancelling():
-                raise
-            return _failure_from(error)  # something that the function awaited was cancelled
         except (Exception, SystemExit) as error:
             return _failure_from(error)
         if inspect.isgenerator(result) or inspect.isasyncgen(result):

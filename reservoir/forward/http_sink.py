@@ -196,9 +196,9 @@ def _unix_time(date: str) -> float | None:
 
 async def _start_of_reply(response: aiohttp.ClientResponse) -> bytes:
     """The status is the answer. The body only explains it, and frees the connection for reuse."""
+    if response.content.is_eof():  # all of it has come, as is usual
+        return response.content.read_nowait(MAX_REPLY_BYTES)
     reply = b""
-    if response.content.at_eof():
-        return reply
     with suppress(TimeoutError, aiohttp.ClientError):
         async with asyncio.timeout(REPLY_SECONDS):
             while chunk := await response.content.read(MAX_REPLY_BYTES - len(reply)):

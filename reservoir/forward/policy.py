@@ -120,6 +120,10 @@ class Policy:
         self._lapsed_is_next = len(kept) < len(events)
         self._hand_back(events[len(kept) :])
 
+        if kept and self._evidence.needs_two_before(kept[0].seq):
+            # The probe was one delivery. Another event goes first, to make the second.
+            others = (n for n, e in enumerate(kept) if not self._evidence.needs_two_before(e.seq))
+            kept.insert(0, kept.pop(next(others, 0)))
         sends: list[list[Event]] = []
         for suspected, run in groupby(kept, lambda event: event.seq in self._evidence.suspects):
             alike = list(run)
@@ -225,11 +229,14 @@ class Policy:
             self._decide(Action.DEAD_LETTER, events, error)
 
     def _failed(self, send: Send, failure: Failure, now: float) -> None:
-        first = send.events[0]
         was = self.pace.state
-        untried = first.seq not in self._evidence.suspects
+        slow = now - send.started_at > SLOW_FAILURE_SECONDS
+        untried = send.events[0].seq not in self._evidence.suspects
         self.pace.failed(failure, now, untried=untried, probe=send.probe)
         if self._settings.ordered:
+            self._decide(Action.RETRY, send.events, failure.error)
+        elif send.probe and was is State.BACKOFF and not slow:
+            # No backoff of its own, so that it is ready as soon as the downstream is.
             self._decide(Action.RETRY, send.events, failure.error)
         elif len(send.events) == 1:
             self._try_suspect(send, failure, now)
@@ -254,6 +261,9 @@ class Policy:
             return
 
         rest_seconds = backoff_seconds(self._settings, suspect.rests, self._random)
+        if failure.retry_after_seconds:
+            # If it is the only event that is told to wait, the others get a turn after the pause.
+            rest_seconds += self.pace.paused_until - now
         suspect.rests += 1
         took_seconds = now - send.started_at
         if not backing_off:

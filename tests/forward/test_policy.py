@@ -84,16 +84,39 @@ def test_flapping_that_ends_in_an_outage_dead_letters_nothing():
         assert (len(run.delivered), run.dead) == (200, {})
 
 
-@pytest.mark.parametrize("rest_seconds", [0.05, 1, 20])
-def test_a_service_that_takes_one_request_after_each_rest_dead_letters_nothing(rest_seconds):
-    for seed in SEEDS:
-        taken = [-HOUR]
+@pytest.mark.parametrize("failure", [FAILED, DROPPED])
+@pytest.mark.parametrize(("takes", "rest_seconds"), [(1, 0.05), (1, 1), (1, 20), (2, 20), (3, 20)])
+def test_a_service_that_takes_little_after_each_rest_dead_letters_nothing(
+    failure, takes, rest_seconds
+):
+    for seed in range(3):
+        taken = [-HOUR] * takes
 
         def downstream(seqs, now, taken=taken):
-            return FAILED if now < taken[-1] + rest_seconds else taken.append(now)
+            if now < 10:
+                return None
+            return failure if now < taken[-takes] + rest_seconds else taken.append(now)
 
-        run = Simulation(downstream, seed=seed).append(40).run(2 * HOUR)
-        assert (len(run.delivered), run.dead) == (40, {})
+        run = Simulation(downstream, seed=seed).append(200).run(10).append(20).run(2 * HOUR)
+        assert (len(run.delivered), run.dead) == (220, {})
+
+
+def test_a_healthy_past_does_not_count_against_events_once_the_downstream_falters():
+    for seed in SEEDS:
+        dice = Random(seed)
+        run = Simulation(
+            lambda _, now, d=dice: DROPPED if 10 < now < 600 and d.random() < 0.95 else None,
+            seed=seed,
+        )
+        run.append(200).run(10).trickle(100, 0.3).run(HOUR)
+        assert (len(run.delivered), run.dead) == (300, {})
+
+
+@pytest.mark.parametrize("failure", [REFUSED, FAILED])
+def test_no_event_lags_behind_once_an_outage_is_over(failure):
+    for seed in SEEDS:
+        times = Simulation(down(0, 600, failure), seed=seed).append(20).run(HOUR).delivered.values()
+        assert max(times) - min(times) < 1
 
 
 @pytest.mark.parametrize(("asked", "waited"), [(7, 7), (10**9, 300)])
@@ -179,9 +202,9 @@ def test_max_strikes_none_retries_for_ever():
 
 
 def test_an_event_that_is_always_told_to_wait_is_kept_and_lets_the_rest_through():
-    run = Simulation(failing({1}, Failure(Kind.OUTAGE, "HTTP 429", 1))).append(100).run(HOUR)
+    run = Simulation(failing({1}, Failure(Kind.OUTAGE, "HTTP 429", 60))).append(100).run(HOUR)
     assert (list(run.rows), run.dead) == ([1], {})
-    assert max(run.delivered.values()) < 30
+    assert max(run.delivered.values()) < 200
 
 
 def test_events_that_hang_do_not_stall_the_others():
@@ -202,6 +225,20 @@ def test_an_event_that_kills_the_downstream_is_dead_lettered_alone():
 
         run = Simulation(downstream, seed=seed).append(50).trickle(300, 1).run(60)
         assert (list(run.dead), len(run.delivered)) == ([10], 349)
+
+
+@pytest.mark.parametrize("killers", [{1}, {1, 2}])
+def test_killers_of_a_downstream_that_is_slow_to_restart_do_not_starve_the_rest(killers):
+    for seed in SEEDS:
+        killed = [-HOUR]
+
+        def downstream(seqs, now, killed=killed):
+            if now < killed[-1] + 90:
+                return REFUSED
+            return (killed.append(now) or DROPPED) if seqs[0] in killers else None
+
+        run = Simulation(downstream, seed=seed).append(100).run(2 * HOUR)
+        assert (set(run.dead), len(run.delivered)) == (killers, 100 - len(killers))
 
 
 @pytest.mark.parametrize("ordered", [False, True])
