@@ -1,0 +1,188 @@
+"""The `ars` command, apart from a running server."""
+
+import socket
+import subprocess
+from dataclasses import asdict, replace
+from typing import NamedTuple
+
+import pytest
+
+from ars_adapter.cli import main
+from ars_adapter.cli.options import server_settings
+from ars_adapter.cli.serve import serve
+from ars_adapter.cli.values import Amount
+from tests.ars.harness import BY, contents, count, populate
+from tests.ars.legacy_values import saved, small
+from tests.ars.serving import COMMAND
+
+
+class Ran(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def command(tmp_path, location, capsys):
+    """Runs a command on account acme. A flag that is given again replaces the first."""
+
+    def command(name, *flags):
+        where = ["--data", tmp_path / "data", "--objects", location]
+        account = [] if name == "serve" else ["--account", "acme"]
+        with pytest.raises(SystemExit) as exited:
+            main([name, *map(str, [*where, *account, *flags])])
+        return Ran(exited.value.code or 0, *capsys.readouterr())
+
+    return command
+
+
+@pytest.fixture
+def mirrored(ars):
+    """A store with a snapshot, and a tail after it."""
+    populate(ars)
+    ars.alarm()
+    ars.board.upsert(id="late", title="After the snapshot", provenance=BY)
+    ars.alarm()
+    return ars
+
+
+@pytest.fixture
+def old_value(tmp_path):
+    (tmp_path / "state.json").write_bytes(saved(small()))
+    return tmp_path / "state.json"
+
+
+def test_restore_brings_an_account_back_and_never_overwrites(command, mirrored, tmp_path):
+    refusal = command("restore")
+    assert (refusal.status, "never overwrites" in refusal.err) == (1, True)
+    ran = command("restore", "--data", tmp_path / "new")
+    assert ran.status == 0
+    assert "2  board_items" in ran.out
+    assert "replay changes" in ran.err
+    assert contents(tmp_path / "new" / "acme.db") == contents(mirrored)
+
+
+def test_a_damaged_tail_is_named_by_verify_fails_a_restore_and_is_mended_by_a_snapshot(
+    command, mirrored, bucket, tmp_path
+):
+    assert command("verify").status == 0
+    key = bucket.listed("changes/acme/")[-1]
+    bucket.damage(key)
+
+    verified, restored = command("verify"), command("restore", "--data", tmp_path / "new")
+    assert (verified.status, key in verified.out) == (1, True)
+    assert (restored.status, key in restored.err) == (1, True)
+    assert list((tmp_path / "new").iterdir()) == []
+
+    assert command("snapshot", "--collection-grace", "1ms").status == 0
+    assert command("verify").status == 0
+    assert command("restore", "--data", tmp_path / "new").status == 0
+
+
+def test_a_restore_that_finds_a_body_missing_makes_the_store_and_still_fails(
+    command, mirrored, bucket, tmp_path
+):
+    bucket.lose(key := bucket.listed("blobs/acme/")[0])
+    ran = command("restore", "--data", tmp_path / "new")
+    assert (ran.status, key in ran.out) == (1, True)
+    assert contents(tmp_path / "new" / "acme.db") == contents(mirrored)
+
+
+def test_a_snapshot_goes_to_an_empty_location_only_when_told_to(command, ars, tmp_path):
+    ars.board.upsert(id="a", title="A", provenance=BY)
+    ars.alarm()
+    (empty := tmp_path / "empty").mkdir()
+    refusal = command("snapshot", "--objects", empty)
+    assert (refusal.status, "--afresh" in refusal.err) == (1, True)
+    assert list(empty.iterdir()) == []
+    assert command("snapshot", "--objects", empty, "--afresh").status == 0
+    assert command("restore", "--objects", empty, "--data", tmp_path / "new").status == 0
+    assert count(tmp_path / "new" / "acme.db", "board_items") == 1
+
+
+def test_import_mirrors_at_once_and_says_when_it_is_a_repeat(command, old_value, restored):
+    assert "Imported 10 records" in command("import-legacy", old_value).out
+    assert "imported before" in command("import-legacy", old_value).out
+    assert restored().board.export()["markdown"] == command("board-export").out
+    assert "Fix Zoë's login" in command("board-export").out
+
+
+def test_an_import_that_cannot_be_mirrored_says_so_and_a_repeat_finishes_it(
+    command, old_value, location, restored
+):
+    location.write_text("a file where the directory should be")
+    ran = command("import-legacy", old_value)
+    assert (ran.status, "imported, but not yet mirrored" in ran.err) == (75, True)
+    location.unlink()
+    assert command("import-legacy", old_value).status == 0
+    assert count(restored(), "sessions") == 1
+
+
+def test_a_mistake_is_one_line_that_names_it_and_makes_no_file(command, old_value, tmp_path):
+    for arguments, status, naming in [
+        (["verify"], 1, "there is no database"),
+        (["board-export"], 1, "ars restore"),
+        (["snapshot"], 1, "there is no database"),
+        (["restore"], 75, "no such directory"),
+        (["restore", "--account", "../up"], 2, "account must be"),
+        (["restore", "--objects", "ftp://user:hunter2@localhost/x"], 2, "objects must be"),
+        (["import-legacy", tmp_path / "absent.json"], 2, "absent.json"),
+        (["import-legacy", __file__], 2, "not valid JSON"),
+        (["import-legacy", old_value, "--max-body-bytes", 100], 2, "larger than 100 bytes"),
+        (["serve", "--alarm-interval", "0"], 2, "--alarm-interval"),
+        (["serve", "--alarm-interval", "off"], 2, "--alarm-interval"),
+        (["serve", "--resident-rows", "1.500"], 2, "--resident-rows"),
+        (["serve", "--resident-bytes", "1,5GB"], 2, "--resident-bytes"),
+        (["serve", "--data", ""], 2, "--data"),
+    ]:
+        ran = command(*arguments)
+        assert (ran.status, ran.out, ran.err.count("\n")) == (status, "", 1), ran
+        assert naming in ran.err
+        assert "hunter2" not in ran.err
+    assert list(tmp_path.iterdir()) == [old_value]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("ARS_OPERATOR_TOKEN", "x"), ("ARS_OPERATE_TOKEN", "")]
+)
+def test_a_misspelt_or_empty_token_stops_the_server(command, monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    ran = command("serve", "--port", 0)
+    assert (ran.status, name in ran.err) == (2, True)
+
+
+def test_a_port_in_use_is_named(tmp_path, location):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        arguments = ["serve", "--data", tmp_path, "--objects", location, "--port", port]
+        ran = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True, timeout=60)
+    assert (ran.returncode, f"port {port}" in ran.stderr) == (2, True)
+
+
+def settings_from(*flags):
+    context = serve.make_context("serve", ["--data", "d", "--objects", "o", *flags])
+    return server_settings(context.params | {"objects": "o"})
+
+
+def test_the_defaults_that_help_shows_are_the_real_ones():
+    def figures(settings):
+        return asdict(replace(settings, clock=None))
+
+    amounts = [option for option in serve.params if isinstance(option.type, Amount)]
+    assert amounts
+    for option in amounts:
+        shown = option.help.partition("[default: ")[2].removesuffix("]")
+        assert figures(settings_from(option.opts[0], shown)) == figures(settings_from())
+        assert figures(settings_from(option.opts[0], "7")) != figures(settings_from())
+
+
+def test_a_flag_beats_the_environment_and_amounts_read_as_people_type_them(monkeypatch):
+    monkeypatch.setenv("ARS_ALARM_INTERVAL", "500ms")
+    monkeypatch.setenv("ARS_RESIDENT_ROWS", "1")
+    settings = settings_from(
+        *("--resident-rows", "2_000", "--resident-bytes", "1.5 gib", "--verify-interval", "OFF"),
+        *("--reserve-bytes", "off"),
+    )
+    assert settings.alarm_interval_seconds == 0.5
+    assert (settings.retention.max_rows, settings.retention.max_bytes) == (2000, 3 * 2**29)
+    assert settings.verify_interval_seconds is settings.limits.reserve_bytes is None
