@@ -8,7 +8,7 @@ import shutil
 import signal
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 MIB = 1024 * 1024
@@ -58,6 +58,11 @@ class Disk:
 
     def unfill(self):
         self._filler.unlink()
+
+    def full(self, rival):
+        self.fill()
+        assert self.free_bytes == 0
+        return self.kept_full() if rival else nullcontext()
 
     @contextmanager
     def kept_full(self):

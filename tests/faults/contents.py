@@ -1,6 +1,6 @@
-"""What a reservoir holds, as its public methods show it."""
+"""Filling a reservoir and seeing what it holds, through its public methods."""
 
-from reservoir import NewEvent, Reservoir
+from reservoir import NewEvent, Reservoir, StorageFailed
 
 _COUNTED_IN = {
     "pending": ("pending", "replaying"),
@@ -35,6 +35,30 @@ def found_at(path, clock):
     """Read-only, so that nothing can be mended on the way."""
     with Reservoir.open(path, read_only=True, clock=clock) as buffer:
         return summary(verified(buffer))
+
+
+def after_crashes(disk, path, clock):
+    """What a kill would leave now, and what a power cut would."""
+    moment = disk.moment(path)
+    for crashed in (moment.after_kill(), moment.after_power_cut()):
+        yield found_at(crashed, clock)
+        disk.discard(crashed)
+
+
+def failure_of(operation, *arguments, **keywords):
+    try:
+        operation(*arguments, **keywords)
+    except StorageFailed as error:
+        return error.reason
+    return None
+
+
+def prepared(disk, clock, **options):
+    """The files of a closed reservoir with events in all four states, and the claimed ones."""
+    path = disk.new_path()
+    with Reservoir.open(path, clock=clock, auto_maintain=False, **options) as buffer:
+        claimed = fill_all_four_states(buffer)
+    return disk.moment(path), claimed
 
 
 def fill_all_four_states(buffer):

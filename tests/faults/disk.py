@@ -4,6 +4,7 @@ Real files play the page cache. Beside each, the disk keeps the bytes that have 
 writes that have not, so at any moment it can say what a kill or a power cut would leave.
 """
 
+import itertools
 import os
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import apsw
 SECTOR_BYTES = 512
 
 # Each kind of fault: the call that it strikes, and SQLite's code for it.
-FAULTS = {
+_FAULTS = {
     "write": ("write", apsw.SQLITE_IOERR_WRITE),
     "full": ("write", apsw.SQLITE_FULL),
     "sync": ("sync", apsw.SQLITE_IOERR_FSYNC),
@@ -46,7 +47,9 @@ class Moment:
     def __init__(self, disk, folder):
         self._disk = disk
         self._folder = folder
-        self._files = {path.name: c.copy() for path, c in disk.files.items() if path.parent == folder}
+        self._files = {
+            path.name: c.copy() for path, c in disk.files.items() if path.parent == folder
+        }
         # The headroom is made outside SQLite, and holds only zeros.
         self._headroom = {path.name: path.stat().st_size for path in folder.glob("*-headroom*")}
 
@@ -80,10 +83,8 @@ class Disk(apsw.VFS):
         super().__init__(f"faulty-{id(self)}", base="", makedefault=True)
         self.root = root
         self.files = {}
-        self.before_each = lambda call: None  # called before each write and each sync
-        self.struck = 0
+        self.watcher = None  # called before each write and each sync, which it may fail
         self._folders = 0
-        self.heal()
 
     def __enter__(self):
         return self
@@ -106,21 +107,9 @@ class Disk(apsw.VFS):
     def moment(self, path):
         return Moment(self, path.parent)
 
-    def fail(self, kind, nth=1, *, lasting=False):
-        """Fail the nth such call from now and, if `lasting`, every one after it."""
-        self._call, self._code = FAULTS[kind]
-        self._countdown, self._lasting = nth, lasting
-
-    def heal(self):
-        self._call = None
-
-    def attempt(self, call):
-        self.before_each(call)
-        if call == self._call:
-            self._countdown -= 1
-            if self._countdown == 0 or (self._countdown < 0 and self._lasting):
-                self.struck += 1
-                raise apsw.exception_for(self._code)
+    def attempt(self, call, path):
+        if self.watcher:
+            self.watcher(call, path)
 
     def xOpen(self, name, flags):
         path = Path(name.filename() if isinstance(name, apsw.URIFilename) else name or "")
@@ -140,13 +129,14 @@ class _File(apsw.VFSFile):
     def __init__(self, disk, path, name, flags):
         super().__init__("unix", name, flags)
         self._disk = disk
+        self._path = path
         if path not in disk.files:
             size = self.xFileSize()
             disk.files[path] = Content(self.xRead(size, 0) if size else b"")
         self._content = disk.files[path]
 
     def xWrite(self, data, offset):
-        self._disk.attempt("write")
+        self._disk.attempt("write", self._path)
         super().xWrite(data, offset)
         self._content.change(offset, bytes(data))
 
@@ -156,7 +146,7 @@ class _File(apsw.VFSFile):
 
     def xSync(self, flags):
         try:
-            self._disk.attempt("sync")
+            self._disk.attempt("sync", self._path)
         except apsw.Error:
             self._content.unsynced = []
             raise
@@ -164,6 +154,39 @@ class _File(apsw.VFSFile):
 
     def excepthook(self, *_):
         """As the disk's."""
+
+
+class Fault:
+    """While it is entered, the nth write or sync fails and, if `lasting`, each one after it."""
+
+    def __init__(self, disk, kind, nth=1, *, lasting=False, only=None):
+        self.struck = False
+        self._disk = disk
+        self._call, self._code = _FAULTS[kind]
+        self._countdown, self._lasting, self._only = nth, lasting, only
+
+    def __enter__(self):
+        self._disk.watcher = self._watch
+        return self
+
+    def __exit__(self, *_):
+        self._disk.watcher = None
+
+    def _watch(self, call, path):
+        if call == self._call and self._only in (None, path):
+            self._countdown -= 1
+            if self._countdown == 0 or (self._countdown < 0 and self._lasting):
+                self.struck = True
+                raise apsw.exception_for(self._code)
+
+
+def fault_points(disk, kind, *, lasting=False):
+    """A fault at the first call, the second, and so on, up to one that is never reached."""
+    for nth in itertools.count(1):
+        yield (fault := Fault(disk, kind, nth, lasting=lasting))
+        if not fault.struck:
+            assert nth > 1
+            return
 
 
 def _change(content, offset, data):

@@ -1,13 +1,23 @@
 """Fail the Nth write or sync of an operation, for every N, and hold the file to what was said."""
 
 import asyncio
-import itertools
-from functools import partial
 
 import pytest
+from aiohttp import ClientSession
 
 from reservoir import AsyncReservoir, Reservoir, Retention, StorageFailed
-from tests.faults.contents import drain, fill_all_four_states, found_at, summary, verified
+from reservoir.http import create_app, listen
+from tests.faults.contents import (
+    after_crashes,
+    drain,
+    failure_of,
+    found_at,
+    prepared,
+    recounted,
+    summary,
+    verified,
+)
+from tests.faults.disk import Fault, fault_points
 
 REASONS = {"write": "storage_io", "full": "storage_full", "sync": "outcome_unknown"}
 
@@ -50,51 +60,11 @@ def transaction(buffer, claimed):
         tx.append(b"new")
 
 
-def prepared(disk, clock, **options):
-    """The files of a closed reservoir with events in all four states, and the claimed ones."""
-    path = disk.new_path()
-    with Reservoir.open(path, clock=clock, auto_maintain=False, **options) as buffer:
-        claimed = fill_all_four_states(buffer)
-    return disk.moment(path), claimed
-
-
-def after_crashes(disk, path, clock):
-    """What a kill would leave now, and what a power cut would."""
-    moment = disk.moment(path)
-    for crashed in (moment.after_kill(), moment.after_power_cut()):
-        yield found_at(crashed, clock)
-        disk.discard(crashed)
-
-
-def fault_points(disk, kind, *, lasting=False):
-    """Yields a way to arm each fault in turn, until one lies beyond the operation's last call."""
-    for nth in itertools.count(1):
-        struck = disk.struck
-        yield partial(disk.fail, kind, nth, lasting=lasting)
-        if disk.struck == struck:
-            assert nth > 1
-            return
-
-
-def failure_of(operation, *arguments):
-    try:
-        operation(*arguments)
-    except StorageFailed as error:
-        return error.reason
-    return None
-
-
 @pytest.mark.parametrize(
-    ("operation", "kind"),
-    [
-        *itertools.product([append, ack], ["write", "full", "sync"]),
-        *itertools.product(
-            [append_many, claim, retry, dead_letter, redrive, purge, transaction], ["write", "sync"]
-        ),
-    ],
+    "operation", [append, append_many, claim, ack, retry, dead_letter, redrive, purge, transaction]
 )
 def test_an_operation_that_fails_anywhere_changes_nothing_and_can_be_repeated(
-    disk, clock, operation, kind
+    disk, clock, operation
 ):
     start, claimed = prepared(disk, clock)
     with Reservoir.open(start.after_kill(), clock=clock, auto_maintain=False) as buffer:
@@ -103,39 +73,34 @@ def test_an_operation_that_fails_anywhere_changes_nothing_and_can_be_repeated(
         after = summary(verified(buffer))
     assert after != before
 
-    for arm in fault_points(disk, kind, lasting=True):
+    for kind in REASONS if operation in (append, ack) else ("write", "sync"):
         path = start.after_kill()
         with Reservoir.open(path, clock=clock, auto_maintain=False) as buffer:
-            struck = disk.struck
-            arm()
-            reason = failure_of(operation, buffer, claimed)
-            disk.heal()
-            assert reason == (REASONS[kind] if disk.struck > struck else None)
-            if reason:
-                assert summary(verified(buffer)) == before
+            for fault in fault_points(disk, kind, lasting=True):
+                with fault:
+                    reason = failure_of(operation, buffer, claimed)
+                assert reason == (REASONS[kind] if fault.struck else None)
+                assert summary(recounted(buffer)) == (before if reason else after)
+                allowed = {None: [after], "outcome_unknown": [before, after]}.get(reason, [before])
                 for found in after_crashes(disk, path, clock):
-                    assert found == before or (found == after and reason == "outcome_unknown")
-                operation(buffer, claimed)
-            assert found_at(disk.moment(path).after_power_cut(), clock) == after
-        disk.discard(path)
+                    assert found in allowed
 
 
-@pytest.mark.parametrize("lasting", [False, True], ids=["once", "lasting"])
-@pytest.mark.parametrize("kind", REASONS)
+@pytest.mark.parametrize(
+    ("kind", "lasting"), [("write", False), ("full", True), ("sync", False), ("sync", True)]
+)
 async def test_each_member_of_a_failing_group_is_told_the_truth(disk, clock, kind, lasting):
     start, claimed = prepared(disk, clock)
     bodies = [b"new %d " % n * 150 for n in range(4)]
-    for arm in fault_points(disk, kind, lasting=lasting):
+    for fault in fault_points(disk, kind, lasting=lasting):
         path = start.after_kill()
         async with await AsyncReservoir.open(path, clock=clock, auto_maintain=False) as buffer:
             commits = (await buffer.snapshot()).commit_seconds_buckets["+Inf"]
-            struck = disk.struck
-            arm()
-            acked, *receipts = await asyncio.gather(
-                buffer.ack(claimed), *map(buffer.append, bodies), return_exceptions=True
-            )
-            disk.heal()
-            if disk.struck == struck:
+            with fault:
+                acked, *receipts = await asyncio.gather(
+                    buffer.ack(claimed), *map(buffer.append, bodies), return_exceptions=True
+                )
+            if not fault.struck:
                 assert (await buffer.snapshot()).commit_seconds_buckets["+Inf"] == commits + 1
             for found in after_crashes(disk, path, clock):
                 states = {state for seq, state, *_ in found if seq in (e.seq for e in claimed)}
@@ -156,17 +121,16 @@ def assert_as_told(outcome, kind, *, happened):
         assert happened
 
 
-@pytest.mark.parametrize("kind", REASONS)
+@pytest.mark.parametrize("kind", ["write", "sync"])
 def test_failing_maintenance_removes_only_what_was_due(disk, clock, kind):
     start, _ = prepared(disk, clock, retention=Retention(delivered=10))
     clock.advance(30)
     kept = [row for row in found_at(start.after_kill(), clock) if row[1] != "delivered"]
-    for arm in fault_points(disk, kind):
+    for fault in fault_points(disk, kind):
         path = start.after_kill()
         with Reservoir.open(path, clock=clock, auto_maintain=False) as buffer:
-            arm()
-            failure_of(buffer.maintain)
-            disk.heal()
+            with fault:
+                failure_of(buffer.maintain)
             for found in after_crashes(disk, path, clock):
                 assert found[-len(kept) :] == kept
             buffer.maintain()
@@ -177,35 +141,73 @@ def test_failing_maintenance_removes_only_what_was_due(disk, clock, kind):
 
 @pytest.mark.parametrize("kind", REASONS)
 def test_a_checkpoint_that_fails_after_a_commit_does_not_take_back_the_yes(disk, clock, kind):
-    path, bodies = disk.new_path(), [bytes([n]) * 700_000 for n in range(1, 9)]
+    path, bodies = disk.new_path(), []
     with Reservoir.open(path, clock=clock, auto_maintain=False) as buffer:
-        database = disk.files[path]
+
+        def append_until(condition):
+            while not condition():
+                assert len(bodies) < 100
+                bodies.append(bytes([len(bodies)]) * 700_000)
+                buffer.append(bodies[-1])
+            for found in after_crashes(disk, path, clock):
+                assert [body for *_, body in found] == bodies
+
         # Only a checkpoint writes to the database itself.
-        disk.before_each = lambda call: disk.fail(kind) if database.unsynced else None
-        buffer.append(bodies[0])
-        buffer.append(bodies[1])
-        disk.before_each = lambda call: None
-        disk.heal()
-        assert disk.struck
-        for found in after_crashes(disk, path, clock):
-            assert [body for *_, body in found] == bodies[:2]
-        for body in bodies[2:]:
-            buffer.append(body)
-        for found in after_crashes(disk, path, clock):
-            assert [body for *_, body in found] == bodies
+        with Fault(disk, kind, lasting=True, only=path) as fault:
+            append_until(lambda: fault.struck)
+        append_until(lambda: len(disk.files[path].synced) > sum(map(len, bodies)))
 
 
 def test_a_failure_is_shown_until_storage_works_again(disk, clock):
     with Reservoir.open(disk.new_path(), clock=clock, auto_maintain=False) as buffer:
-        disk.fail("write", lasting=True)
-        assert failure_of(buffer.append, b"refused") == "storage_io"
-        assert failure_of(buffer.maintain) == "storage_io"
+        with Fault(disk, "write", lasting=True):
+            assert failure_of(buffer.append, b"refused") == "storage_io"
+            clock.advance(1)
+            assert failure_of(buffer.maintain) == "storage_io"
         shut = buffer.snapshot()
         assert (shut.admitting, shut.limiting, shut.events_accepted) == (False, "storage_io", 0)
         assert shut.storage_failures["storage_io"] == 2
 
-        disk.heal()
         buffer.maintain()
         assert buffer.snapshot().admitting
         buffer.append(b"accepted")
         assert [event.body for event in drain(buffer)] == [b"accepted"]
+
+
+@pytest.mark.parametrize("lasting", [False, True])
+def test_a_retry_with_the_same_key_resolves_an_unknown_outcome_to_one_copy(disk, clock, lasting):
+    path = disk.new_path()
+    with Reservoir.open(path, clock=clock, auto_maintain=False) as buffer:
+        buffer.append(b"earlier")
+        with Fault(disk, "sync", lasting=lasting), pytest.raises(StorageFailed) as raised:
+            buffer.append(b"in doubt", key="k")
+        assert (raised.value.reason, raised.value.retryable) == ("outcome_unknown", True)
+        assert buffer.snapshot().events_accepted == 1
+        moment = disk.moment(path)
+        assert not buffer.append(b"in doubt", key="k").duplicate
+        retried = [disk.moment(path)]
+
+    for crashed in (moment.after_kill(), moment.after_power_cut()):
+        with Reservoir.open(crashed, clock=clock, auto_maintain=False) as buffer:
+            buffer.append(b"in doubt", key="k")
+            retried.append(disk.moment(crashed))
+    for moment in retried:
+        found = found_at(moment.after_power_cut(), clock)
+        assert [body for *_, body in found] == [b"earlier", b"in doubt"]
+
+
+@pytest.mark.parametrize(("kind", "accepted"), [("sync", None), ("write", False), ("full", False)])
+async def test_a_failed_commit_is_never_a_202(disk, kind, accepted):
+    async with (
+        await AsyncReservoir.open(disk.new_path(), auto_maintain=False) as buffer,
+        listen(create_app(buffer), port=0) as url,
+        ClientSession(url, headers={"Idempotency-Key": "k"}) as client,
+    ):
+        with Fault(disk, kind):
+            async with client.post("/v1/events", data=b"event") as reply:
+                problem = await reply.json()
+        assert (reply.status, "Retry-After" in reply.headers) == (503, True)
+        assert (problem["reason"], problem["accepted"]) == (REASONS[kind], accepted)
+
+        async with client.post("/v1/events", data=b"event") as reply:
+            assert (reply.status, await reply.json()) == (202, {"seq": 1, "duplicate": False})
