@@ -13,7 +13,7 @@ from typing import Any, Self, TypeVar
 from reservoir import bridge, measure, operations, transaction
 from reservoir.commit import nested_call
 from reservoir.core import Reservoir
-from reservoir.engine import Engine, Request, result
+from reservoir.engine import Engine
 from reservoir.errors import ReservoirClosed, ReservoirError
 from reservoir.events import Event, Receipt
 from reservoir.limits import Limits, Retention
@@ -25,6 +25,7 @@ from reservoir.storage.guest import Params, Rows
 from reservoir.storage.opening import Options
 from reservoir.transaction import Reader, Transaction
 from reservoir.waiting import Patience
+from reservoir.writer import Request, result
 
 T = TypeVar("T")
 

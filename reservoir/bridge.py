@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, suppress
 from typing import Any, TypeVar
 
-from reservoir.engine import Engine, Request
+from reservoir.engine import Engine
+from reservoir.writer import Request
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Self
 
 from reservoir import measure, operations, transaction
-from reservoir.engine import Engine, Request, result
+from reservoir.engine import Engine
 from reservoir.errors import ReservoirError
 from reservoir.events import Event, Receipt
 from reservoir.limits import Limits, Retention
@@ -19,6 +19,7 @@ from reservoir.storage.database import Durability
 from reservoir.storage.opening import Options
 from reservoir.transaction import Reader, Transaction
 from reservoir.waiting import Patience
+from reservoir.writer import Request, result
 
 
 class Reservoir:

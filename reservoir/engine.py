@@ -3,9 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from copy import copy
 from functools import partial
-from itertools import groupby
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,24 +18,18 @@ from reservoir.errors import (
 )
 from reservoir.limits import Limits
 from reservoir.maintenance import Maintenance
-from reservoir.measure import Batch
 from reservoir.snapshot import Snapshot
-from reservoir.storage import dead_letters, ingest, inspection
+from reservoir.storage import dead_letters, inspection
 from reservoir.storage.database import BUSY_SECONDS
 from reservoir.storage.faults import translated
 from reservoir.storage.opening import Options
 from reservoir.storage.store import Store
-from reservoir.storage.work import View, Write
+from reservoir.storage.work import View
 from reservoir.tally import Tally
 from reservoir.waiting import Listeners
+from reservoir.writer import Request, Writer, result
 
 T = TypeVar("T")
-
-Request = Batch | Callable[[Write], Any]
-"""Events to append, or work that drains. Work that raises a refusal leaves the file sound."""
-
-# Trying the members of a group one by one would only repeat the wait, or risk a second copy.
-_SHARED_FATES = ("storage_busy", "outcome_unknown")
 
 
 class Engine:
@@ -53,7 +45,8 @@ class Engine:
         self._closed = self._forked = False
         with forks.no_fork():
             self.store = Store(file, options)
-            self.maintenance = Maintenance(self.store, self.tally, self.turn, self.committed)
+            self.writer = Writer(self.store, self.tally, self.listeners)
+            self.maintenance = Maintenance(self.store, self.tally, self.turn, self.writer.committed)
             forks.watch(self)
         try:
             if not options.read_only:
@@ -77,7 +70,7 @@ class Engine:
             self.check_writable()
             return self.group.submit(requests)
         except ReservoirError as error:
-            return [self._told(error, shuts=False) for _ in requests]
+            return [self.writer.told(error, shuts=False) for _ in requests]
 
     @contextmanager
     def turn(self, wait_seconds: float = BUSY_SECONDS) -> Iterator[None]:
@@ -86,11 +79,6 @@ class Engine:
         with self.group.turn(wait_seconds):
             self._check_open()
             yield
-
-    def committed(self, write: Write) -> None:
-        self.tally.committed(write)
-        if write.changed:
-            self.listeners.notify()
 
     @contextmanager
     def view(self) -> Iterator[View]:
@@ -193,62 +181,6 @@ class Engine:
         return count
 
     def _commit(self, requests: Sequence[Request]) -> list[Any]:
-        """With the turn: one transaction for the group, or one each if that fails."""
-        appends = sum(type(request) is Batch for request in requests)
-        try:
-            if self._closed:
-                raise ReservoirClosed
-            if len(requests) == 1 and not appends:
-                outcomes, write = self.store.drain(lambda write: self._run(write, requests))
-            else:
-                outcomes, write = self.store.write(
-                    lambda write: self._run(write, requests), draining=appends < len(requests)
-                )
-        except Exception as error:
-            if len(requests) > 1 and getattr(error, "reason", None) not in _SHARED_FATES:
-                return [self._commit((request,))[0] for request in requests]
-            return [self._told(error) for _ in requests]
-        self.committed(write)
-        for outcome in outcomes:
-            if type(outcome) is StorageFailed:
-                self.tally.failed(outcome, shuts=False)
-        return outcomes
-
-    def _run(self, write: Write, requests: Sequence[Any]) -> list[Any]:
-        outcomes: list[Any] = []
-        for kind, alike in groupby(requests, type):
-            if kind is not Batch:
-                outcomes += [_outcome(work, write) for work in alike]
-            elif damage := self.tally.damage:
-                outcomes += [copy(damage) for _ in alike]
-            else:
-                outcomes += ingest.append(write, list(alike))
-        return outcomes
-
-    def _told(self, error: Exception, *, shuts: bool = True) -> Exception:
-        """Count a failure, and give its caller a copy of its own to raise."""
-        if isinstance(error, StorageFailed):
-            self.tally.failed(error, shuts=shuts)
-        if not isinstance(error, ReservoirError):
-            return error
-        told = copy(error)
-        told.__cause__ = error.__cause__
-        return told
-
-
-def result(outcome: Any) -> Any:
-    if isinstance(outcome, Exception):
-        try:
-            raise outcome
-        finally:
-            del outcome  # or it and this frame would keep each other, and the bodies, alive
-    return outcome
-
-
-def _outcome(work: Callable[[Write], Any], write: Write) -> Any:
-    try:
-        return work(write)
-    except StorageFailed:
-        raise
-    except ReservoirError as refusal:
-        return refusal
+        if self._closed:
+            return [ReservoirClosed() for _ in requests]
+        return self.writer.commit(requests)

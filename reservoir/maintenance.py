@@ -49,8 +49,8 @@ class Maintenance:
 
     def start(self, *, in_background: bool) -> None:
         try:
-            # Its checkpoint also syncs what a killed process wrote, before that is vouched for.
             self._attempt(self._store.tend_files, BUSY_SECONDS)
+            self._attempt(self._store.secure_recovered, BUSY_SECONDS)
         except StorageFailed as error:
             self._tally.failed(error)
             if error.reason not in ("storage_full", "storage_busy"):

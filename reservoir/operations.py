@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from reservoir.errors import InvalidRequest
 from reservoir.events import Event, Lease
 from reservoir.limits import MAX_INTEGER, checked_integer, checked_seconds
 from reservoir.storage import backlog, claims
+from reservoir.storage.claims import Settling
 from reservoir.storage.work import View, Write
 
 Claimed = Iterable[Event | Lease]
@@ -22,25 +24,22 @@ def claim(
     return lambda write: claims.claim(write, limit, seconds, budget, ordered, after)
 
 
-def ack(events: Claimed) -> Callable[[Write], int]:
-    leases = _leases(events)
-    return lambda write: claims.ack(write, leases)
+def ack(events: Claimed) -> Settling:
+    return Settling(claims.ack, _leases(events))
 
 
-def retry(events: Claimed, delay_seconds: float, error: object) -> Callable[[Write], int]:
-    leases, text = _leases(events), _error_text(error)
-    seconds = checked_seconds("delay_seconds", delay_seconds)
-    return lambda write: claims.retry(write, leases, seconds, text)
+def retry(events: Claimed, delay_seconds: float, error: object) -> Settling:
+    seconds, text = checked_seconds("delay_seconds", delay_seconds), _error_text(error)
+    return Settling(partial(claims.retry, delay_seconds=seconds, error=text), _leases(events))
 
 
-def dead_letter(events: Claimed, error: object) -> Callable[[Write], int]:
-    leases, text = _leases(events), _error_text(error)
-    return lambda write: claims.dead_letter(write, leases, text)
+def dead_letter(events: Claimed, error: object) -> Settling:
+    return Settling(partial(claims.dead_letter, error=_error_text(error)), _leases(events))
 
 
-def extend(events: Claimed, lease_seconds: float) -> Callable[[Write], int]:
-    leases, seconds = _leases(events), checked_seconds("lease_seconds", lease_seconds)
-    return lambda write: claims.extend(write, leases, seconds)
+def extend(events: Claimed, lease_seconds: float) -> Settling:
+    seconds = checked_seconds("lease_seconds", lease_seconds)
+    return Settling(partial(claims.extend, lease_seconds=seconds), _leases(events))
 
 
 def events(

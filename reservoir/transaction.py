@@ -150,7 +150,7 @@ def transaction(engine: Engine, *, draining: bool) -> Iterator[Transaction]:
         finally:
             if tx:
                 tx._ended = True
-        engine.committed(write)
+        engine.writer.committed(write)
 
 
 @contextmanager

@@ -63,7 +63,7 @@ def snapshot(account: str, afresh: bool, **flags: Any) -> None:
             error = ReservoirError("not_found", f"account {account} has no objects there")
             error.action = "Check --objects. If they are lost for good, add --afresh."
             raise error
-        taken = store.alarm(full=True, progress=progress).took_snapshot
+        taken = store.alarm(full=True, afresh=afresh, progress=progress).took_snapshot
     _say("Took a full snapshot." if taken else "The account has had no writes.")
 
 

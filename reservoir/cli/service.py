@@ -81,7 +81,7 @@ def _listen(settings: Settings, app: web.Application) -> AbstractAsyncContextMan
 
 
 async def _try_listening(settings: Settings, http: HttpSettings) -> None:
-    """Or a second `serve`, which finds its port taken, would have changed the first one's limits."""
+    """Or a second `serve` would change the first one's limits, and then find its port taken."""
 
     async def not_yet(*_: object) -> NoReturn:
         raise ReservoirClosed("the server is starting")

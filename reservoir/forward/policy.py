@@ -81,6 +81,7 @@ class Policy:
         # Failed events that are kept at hand for the next delivery: (due, seq, event, error).
         self._resting: list[tuple[float, int, Event, str]] = []
         self._trial_bytes: dict[int, int] = {}  # by seq: those, and the same ones being resent
+        self._probe_depth = self._answered_depth = 1.0
         self._probe_out = self._alone_out = self._lapsed_is_next = self._stopped = False
 
         busy_events = 2 * settings.concurrency * sink.batch_events
@@ -103,12 +104,11 @@ class Policy:
         if self._ready or self._probe_out or not settled or (must_be_idle and self.in_flight):
             return None
         if probing and not self._settings.ordered:
-            # The newest event is the least likely to share a fault with the oldest. Every other
-            # probe goes anywhere, in case both ends are bad.
-            return Claim(1, depth=self._random.random() if self.pace.waits % 2 else 1.0)
+            return Claim(1, depth=self._next_probe_depth())
         return Claim(1 if probing or self._lapsed_is_next else self._claim_events)
 
     def claimed(self, claim: Claim, events: list[Event], now: float) -> None:
+        self._probe_depth = claim.depth or self._probe_depth
         if claim.limit > 1:
             self._size_next_claim(len(events) == claim.limit, now)
         if self._stopped or (claim.limit > 1 and self.pace.state is not State.FLOWING):
@@ -132,6 +132,16 @@ class Policy:
         self._refill_at_sends = len(sends) // 2
         # Lapsed events come in runs, and a large claim would only be handed back again.
         self._lapsed_is_next |= any(map(self._lapsed, kept))
+
+    def _next_probe_depth(self) -> float:
+        """The newest event is the least likely to share a fault with the oldest.
+
+        In case both ends are bad, every other probe goes anywhere, and a check goes back to the
+        place where one of those was answered.
+        """
+        if self.pace.state is State.CHECKING:
+            return self._answered_depth
+        return self._random.random() if self.pace.waits % 2 else 1.0
 
     def _size_next_claim(self, was_full: bool, now: float) -> None:
         if was_full and now - self._claimed_at < CLAIM_SECONDS:
@@ -198,6 +208,8 @@ class Policy:
         self.in_flight -= 1
         self._probe_out &= not send.probe
         self._alone_out &= not send.alone
+        if send.probe:
+            self._answered_depth = 1.0 if failure else self._probe_depth
         if failure is None:
             self._delivered(send.events)
         elif failure.kind is Kind.REJECTED and (len(send.events) > 1 or not self._outbox):

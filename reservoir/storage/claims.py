@@ -1,7 +1,8 @@
 """Leasing events to a consumer, and settling them by its token."""
 
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import groupby, takewhile
 from operator import itemgetter
 
@@ -13,18 +14,40 @@ from reservoir.storage.backlog import COMMIT_ID, DUE_AT, SEQ, SIZE, STATE, Row
 from reservoir.storage.database import as_json
 from reservoir.storage.ledger import PENDING, REPLAYING
 from reservoir.storage.transitions import Transition
-from reservoir.storage.work import Write
+from reservoir.storage.work import STEP_ROWS_WHEN_FULL, Write
 
 Leases = Mapping[int, Sequence[int]]
 """Seqs by the token of their claim."""
 
 # A row of state and its index entries take about 100 bytes; this leaves as much again.
 _STATES_PER_PAGE = 20
+_ERROR_CHARACTERS_WHEN_FULL = 80
+# Settling can split a page of an index, so claims leave a few.
+_PAGES_FOR_SETTLING = 32
 
 _LOST = """
 SELECT value AS seq FROM json_each(:seqs) LEFT JOIN reservoir_states AS s ON s.seq = value
 WHERE token IS NOT :token
     AND (value >= :next_seq OR EXISTS (SELECT 1 FROM reservoir_events WHERE seq = value))"""
+
+
+@dataclass(frozen=True)
+class Settling:
+    """An ack or the like, which may be done in parts where it would not fit as a whole."""
+
+    settle: Callable[[Write, Leases], int]
+    leases: Leases
+
+    def __call__(self, write: Write) -> int:
+        return self.settle(write, self.leases)
+
+    def is_large(self) -> bool:
+        return sum(map(len, self.leases.values())) > STEP_ROWS_WHEN_FULL
+
+    def parts(self) -> Iterator["Settling"]:
+        for token, seqs in self.leases.items():
+            for start in range(0, len(seqs), STEP_ROWS_WHEN_FULL):
+                yield Settling(self.settle, {token: seqs[start : start + STEP_ROWS_WHEN_FULL]})
 
 
 def claim(
@@ -36,11 +59,12 @@ def claim(
     query = backlog.UNSETTLED if ordered or is_outbox else backlog.DUE
     if write.is_short:
         # Claim no more than there are pages to record it in. Acks then free more.
-        room = int(write.db.pragma("freelist_count")) * _STATES_PER_PAGE
-        limit = min(limit, room or _STATES_PER_PAGE)
+        pages = write.db.pragma("freelist_count") - _PAGES_FOR_SETTLING
+        room = max(pages, 0) * _STATES_PER_PAGE
+        limit = min(limit, room or _STATES_PER_PAGE, write.step_rows)
         if not room and query is backlog.DUE and backlog.any_awaits_settling(write):
             query = backlog.DUE_AGAIN
-    release_due(write, max(limit, retention.STEP_ROWS))
+    release_due(write, limit)
     with backlog.scan(write, query, after) as found:
         if is_outbox:
             rows = _whole_commits(write, found, limit, max_bytes)
@@ -61,8 +85,9 @@ def claim(
     return backlog.as_events(rows, token)
 
 
-def release_due(write: Write, limit: int = retention.STEP_ROWS) -> bool:
+def release_due(write: Write, at_least: int = 0) -> bool:
     """Make claimable the events whose lease or delay has ended. Returns whether more have."""
+    limit = max(at_least, write.step_rows)
     ended = write.db.table(
         "seq",
         """SELECT seq FROM reservoir_states WHERE due_at > 0 AND due_at <= +?
@@ -85,17 +110,21 @@ def ack(write: Write, leases: Leases) -> int:
 
 def retry(write: Write, leases: Leases, delay_seconds: float, error: str | None) -> int:
     due_at = write.now + delay_seconds if delay_seconds else 0
-    return _settle(write, transitions.RETRY, leases, due_at=due_at, error=error)
+    return _settle(write, transitions.RETRY, leases, due_at=due_at, error=_fitted(write, error))
 
 
 def dead_letter(write: Write, leases: Leases, error: str | None) -> int:
     if write.settings.owner is not None:
         raise InvalidRequest("nothing is dead-lettered in an outbox: retry it, or acknowledge it")
-    return _settle(write, transitions.REJECT, leases, error=error)
+    return _settle(write, transitions.REJECT, leases, error=_fitted(write, error))
 
 
 def extend(write: Write, leases: Leases, lease_seconds: float) -> int:
     return _settle(write, transitions.EXTEND, leases, due_at=write.now + lease_seconds)
+
+
+def _fitted(write: Write, error: str | None) -> str | None:
+    return error[:_ERROR_CHARACTERS_WHEN_FULL] if error and write.is_short else error
 
 
 def _settle(write: Write, transition: Transition, leases: Leases, **values: object) -> int:

@@ -21,6 +21,7 @@ BUSY_SECONDS = 5.0
 PAGE_BYTES = 4096
 CHECKPOINT_PAGES = MIB // PAGE_BYTES
 
+_MAX_PAGES = 0xFFFFFFFE
 # Readers, or other writers, can keep the WAL from ever starting over. Past this, wait for them.
 _RESTART_PAGES = 8 * CHECKPOINT_PAGES
 _RESTART_WAIT_SECONDS = 0.05
@@ -37,6 +38,7 @@ class Database(apsw.Connection):
         self.authorizer = self.guard.authorize
         self.wait_for_locks(BUSY_SECONDS)
         self.commit_seconds = 0.0
+        self._max_pages = _MAX_PAGES
         self._wal_pages = 0
         self._next_restart = 0.0
         self._checkpoints_fail = False
@@ -79,8 +81,13 @@ class Database(apsw.Connection):
         rows: list[list[Any]] = msgspec.json.decode(self.value(sql, params))
         return rows
 
-    def begin(self) -> None:
+    def begin(self, max_bytes: int | None = None) -> None:
+        """With `max_bytes`, what would grow the database past that fails as on a full disk."""
         self.execute("BEGIN IMMEDIATE")
+        max_pages = _MAX_PAGES if max_bytes is None else max_bytes // PAGE_BYTES
+        if max_pages != self._max_pages:
+            self.pragma("max_page_count", max_pages)
+            self._max_pages = max_pages
 
     def commit(self) -> int:
         """Returns the `data_version` of what was committed."""
@@ -108,6 +115,11 @@ class Database(apsw.Connection):
             self.commit()
         finally:
             self.rollback()
+
+    def touch(self) -> None:
+        """A commit that changes nothing. After a whole checkpoint, it starts the WAL over."""
+        with self.transaction():
+            self.pragma("user_version", self.pragma("user_version"))
 
     def checkpoint(self, *, restart: bool = False) -> bool:
         """Copy the WAL into the database. Returns whether the WAL can now start over."""

@@ -6,7 +6,7 @@ from reservoir import admission
 from reservoir.storage import transitions
 from reservoir.storage.database import as_json
 from reservoir.storage.ledger import DEAD_LETTER
-from reservoir.storage.retention import STEP_BYTES, STEP_ROWS
+from reservoir.storage.retention import STEP_BYTES
 from reservoir.storage.work import Write
 
 
@@ -45,7 +45,7 @@ def _next(write: Write, after: int, *, within_quota: bool) -> list[int]:
     page = write.db.table(
         "seq, size",
         f"""SELECT seq, size FROM reservoir_states INDEXED BY reservoir_by_state
-        WHERE state = {DEAD_LETTER} AND seq > ? ORDER BY seq LIMIT {STEP_ROWS}""",
+        WHERE state = {DEAD_LETTER} AND seq > ? ORDER BY seq LIMIT {write.step_rows}""",
         (after,),
     )
     seqs: list[int] = []

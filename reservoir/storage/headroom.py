@@ -5,6 +5,7 @@ Every SQLite write needs room in the WAL, and every checkpoint may need room in 
     the WAL, kept at 3 MiB          rewritten in place by every commit
     a spare row of 1.25 MiB         deleted, it is free pages inside the database
     x.db-headroom-wal, 3 MiB        becomes the WAL on a cold start
+    x.db-headroom-shm, 32 KiB       likewise its index, which SQLite empties and at once refills
     x.db-headroom, 4 MiB            given back to the filesystem a slice at a time
 
 The first three never pass through the filesystem's free space, so no other program can take them.
@@ -25,6 +26,7 @@ SPARE_BYTES = 5 * MIB // 4
 SPARE_PAGES = SPARE_BYTES // PAGE_BYTES
 BALLAST_BYTES = 4 * MIB
 
+_INDEX_BYTES = 32 * 1024
 _SLICE_BYTES = 128 * 1024
 _WAL_HEADER_BYTES = 32
 
@@ -39,10 +41,13 @@ class Headroom:
         self.wal = Path(f"{path}-wal")
         self._ballast = Path(f"{path}-headroom")
         self._standby_wal = Path(f"{path}-headroom-wal")
+        self._index = Path(f"{path}-shm")
+        self._standby_index = Path(f"{path}-headroom-shm")
         self._folder = str(path.parent)
         self._sizes = {
             self.wal: WAL_BYTES,
             self._standby_wal: WAL_BYTES,
+            self._standby_index: _INDEX_BYTES,
             self._ballast: BALLAST_BYTES,
         }
 
@@ -57,12 +62,13 @@ class Headroom:
     def exists(self) -> bool:
         return self._ballast.exists()
 
-    def lacks_standby_wal(self) -> bool:
-        return self.exists() and size_of(self._standby_wal) < WAL_BYTES
+    def lacks_standbys(self) -> bool:
+        standbys = (self._standby_wal, self._standby_index)
+        return self.exists() and any(size_of(path) < self._sizes[path] for path in standbys)
 
     def discard(self) -> None:
-        self._ballast.unlink(missing_ok=True)
-        self._standby_wal.unlink(missing_ok=True)
+        for path in (self._ballast, self._standby_wal, self._standby_index):
+            path.unlink(missing_ok=True)
 
     def missing_bytes(self, db: Database) -> int:
         in_files = sum(max(size - size_of(path), 0) for path, size in self._sizes.items())
@@ -70,7 +76,7 @@ class Headroom:
 
     def restore(self, db: Database) -> None:
         """Call with the write lock held, so that nobody else is writing to the WAL."""
-        self._drop_used_standby()
+        self._drop_used_standbys()
         for path, size in self._sizes.items():
             if (missing := size - size_of(path)) > 0:
                 # SQLite reads the WAL only as far as its checksums hold, so zeros may follow.
@@ -79,13 +85,14 @@ class Headroom:
         if not has_spare(db):
             db.execute("INSERT INTO reservoir_spare VALUES (zeroblob(?))", (SPARE_BYTES,))
 
-    def install_standby_wal(self) -> None:
-        """Call before connecting. A link never replaces a WAL that exists, as a rename would."""
-        # Without it, opening goes on to `release`, and reports its own failure if that is no help.
-        with suppress(OSError):
-            self._drop_used_standby()
-            os.link(self._standby_wal, self.wal)
-            self._standby_wal.unlink()
+    def install_standbys(self) -> None:
+        """Call before connecting. A link never replaces a file that exists, as a rename would."""
+        for standby, name in ((self._standby_wal, self.wal), (self._standby_index, self._index)):
+            # Without it, opening goes on to `release`, and reports its own failure if need be.
+            with suppress(OSError):
+                self._drop_used_standbys()
+                os.link(standby, name)
+                standby.unlink()
 
     def release(self) -> bool:
         """Give some space back to the filesystem. Returns False if none is left to give."""
@@ -97,8 +104,11 @@ class Headroom:
             return False
         return True
 
-    def _drop_used_standby(self) -> None:
-        """A crash between link and unlink leaves the WAL two names. Its frames must not return."""
+    def _drop_used_standbys(self) -> None:
+        """A crash between link and unlink leaves a file two names. Its frames must not return."""
+        with suppress(FileNotFoundError):
+            if self._standby_index.stat().st_nlink > 1:  # opening it would drop SQLite's locks
+                self._standby_index.unlink()
         with suppress(FileNotFoundError), self._standby_wal.open("rb") as file:
             if os.fstat(file.fileno()).st_nlink > 1 or any(file.read(_WAL_HEADER_BYTES)):
                 self._standby_wal.unlink()

@@ -47,8 +47,8 @@ def connect(path: Path, headroom: Headroom, options: Options) -> Database:
     may_create = options.create and not options.read_only
     with translated():
         _look_before_opening(path, headroom, options, may_create)
-        if _lacks_room_for_a_wal(headroom) and not options.read_only:
-            headroom.install_standby_wal()
+        if _lacks_room_for_a_wal(headroom):
+            headroom.install_standbys()
     deadline = time.monotonic() + BUSY_SECONDS
     while True:
         try:
@@ -66,15 +66,22 @@ def _look_before_opening(
 ) -> None:
     if path.is_dir():
         raise InvalidRequest(f"{path} is a folder; name a file in it")
+    had_wal = size_of(headroom.wal) > 0  # first, since another process may be creating both
     if not path.exists():
         if not path.parent.is_dir():
             raise ReservoirError("not_found", f"the folder {path.parent} does not exist")
         if not may_create:
             raise _not_found(path)
+        if had_wal:
+            raise ReservoirError(
+                "conflict",
+                f"{path} is gone, but {headroom.wal.name} may hold accepted events. "
+                "Put the database back, or delete that file too to start afresh",
+            )
         options.new_settings()  # wrong settings must leave no file behind
         headroom.discard()
-    # Twice, since another process may be creating it: headroom follows the first checkpoint.
-    elif size_of(path) == 0 and headroom.exists() and size_of(path) == 0:
+    # SQLite takes one byte for none. Headroom is made only once the file has been written.
+    elif headroom.exists() and size_of(path) <= 1:
         raise StorageFailed("storage_corrupt", f"{path} held a reservoir, and is now empty")
 
 

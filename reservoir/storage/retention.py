@@ -5,9 +5,8 @@ import math
 from reservoir.limits import MIB, lifetime
 from reservoir.storage import backlog, transitions
 from reservoir.storage.ledger import DEAD_LETTER, DELIVERED, PENDING
-from reservoir.storage.work import Write
+from reservoir.storage.work import STEP_ROWS, Write
 
-STEP_ROWS = 1_000
 STEP_BYTES = 8 * MIB
 
 _EXPIRED = "expired: it was pending for longer than the retention allows"
@@ -30,7 +29,7 @@ def prune_delivered(write: Write) -> bool:
 def enforce_delivered_cap(write: Write, acknowledged: int) -> None:
     """Acks pay for their own pruning, so that no consumer can outrun maintenance."""
     while acknowledged > 0 and (excess := _excess_delivered_bytes(write)):
-        seqs, _ = _oldest(write, DELIVERED, -math.inf, excess, min(acknowledged + 1, STEP_ROWS))
+        seqs, _ = _oldest(write, DELIVERED, -math.inf, excess, acknowledged + 1)
         acknowledged -= transitions.apply(write, transitions.PRUNE, seqs) or acknowledged
 
 
@@ -47,7 +46,7 @@ def expire_pending(write: Write) -> bool:
     if (age := write.settings.retention.pending) is None or write.is_short:
         return False
     cutoff = write.now - lifetime(age)
-    fresh = [seq for seq, since in backlog.oldest_fresh(write, STEP_ROWS) if since <= cutoff]
+    fresh = [seq for seq, since in backlog.oldest_fresh(write, write.step_rows) if since <= cutoff]
     if fresh:
         transitions.touch(write, fresh)
         write.ledger.fresh_seq = fresh[-1] + 1
@@ -65,6 +64,7 @@ def _oldest(
     write: Write, state: int, cutoff: float, excess_bytes: int = 0, limit: int = STEP_ROWS
 ) -> tuple[list[int], bool]:
     """One step's worth of those as old as the cutoff, and of as many as make up the excess."""
+    limit = min(limit, write.step_rows)
     oldest = write.db.table(
         "seq, size, since <= ?4",
         """SELECT seq, size, since FROM reservoir_states

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from reservoir import admission
 from reservoir.errors import StorageFailed
+from reservoir.limits import MIB
 from reservoir.storage import ledger
 from reservoir.storage.database import PAGE_BYTES, Database
 from reservoir.storage.faults import translated
@@ -20,6 +21,7 @@ from reservoir.storage.headroom import (
 )
 from reservoir.storage.work import Write
 
+_TIGHT_BYTES = 16 * MIB
 _STEP_PAGES = 1_024
 _STEP_PAGES_WHEN_FULL = 128  # what a step moves has to fit in the WAL
 _STEP_SECONDS = 0.005
@@ -32,6 +34,16 @@ def make_room(db: Database, headroom: Headroom, path: Path) -> None:
         _fits(lambda: _free_pages(db, path))
         if _fits(lambda: db.checkpoint(restart=True)) or not headroom.release():
             return
+
+
+def largest_database(path: Path, available: int | None) -> int | None:
+    """How large a commit may leave it, if the disk is tight.
+
+    Pages that the file cannot take would stay in the WAL, which could then never start over.
+    """
+    if available is None or available > _TIGHT_BYTES:
+        return None
+    return size_of(path) + max(available - admission.MARGIN_BYTES, 0)
 
 
 def give_way(db: Database, headroom: Headroom, path: Path) -> bool:
@@ -51,8 +63,7 @@ def trim_wal(db: Database, headroom: Headroom) -> None:
         return
     db.pragma("journal_size_limit", WAL_BYTES)
     try:
-        with db.transaction():  # the limit is applied by the commit that starts the WAL over
-            db.pragma("user_version", db.pragma("user_version"))
+        db.touch()  # the limit is applied by the commit that starts the WAL over
     finally:
         db.pragma("journal_size_limit", -1)
 

@@ -46,6 +46,7 @@ class Store:
                     self._validate_ledger()
         except BaseException:
             self.readers.close()
+            self.db.leave_files_on_close()  # a damaged file is evidence, and so is its WAL
             self.db.close()
             raise
 
@@ -82,7 +83,7 @@ class Store:
         available = self.headroom.disk().available
         if draining and admission.is_short(available):
             space.make_room(self.db, self.headroom, self.path)
-        self.db.begin()
+        self.db.begin(space.largest_database(self.path, available) if draining else None)
         # The version changes with any commit, by any connection.
         if self._left and self._left[0] == self.db.data_version():
             stored = self._left[1]
@@ -135,11 +136,21 @@ class Store:
             space.trim_wal(self.db, self.headroom)
             space.restore_headroom(self.db, self.headroom)
 
+    def secure_recovered(self) -> None:
+        """Make durable what a killed process left in the WAL, before any of it is vouched for.
+
+        If its sync had failed, those frames can be read but will never reach the disk, and the
+        ones before them would be replayed over the checkpoint. So the WAL must start over.
+        """
+        with translated():
+            if self.db.checkpoint():
+                self.db.touch()
+
     def close(self) -> None:
         with translated():
             self.readers.close()
             try:
-                if not self._options.read_only and self.headroom.lacks_standby_wal():
+                if self.headroom.lacks_standbys():
                     self.db.leave_files_on_close()  # the next start may find no room for another
             finally:
                 self.db.close()

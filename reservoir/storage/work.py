@@ -7,6 +7,10 @@ from reservoir.limits import Settings
 from reservoir.storage.database import Database
 from reservoir.storage.ledger import Ledger
 
+STEP_ROWS = 1_000
+# A row can change several pages, and on a full disk they must all fit in the WAL as it is.
+STEP_ROWS_WHEN_FULL = 128
+
 
 class View(Struct):
     db: Database
@@ -38,9 +42,14 @@ class Write(View):
 
     @property
     def is_short(self) -> bool:
-        return admission.is_short(self.available)
+        """Whether it is living on the headroom."""
+        return bool(self.ledger.headroom_spent) or admission.is_short(self.available)
+
+    @property
+    def step_rows(self) -> int:
+        return STEP_ROWS_WHEN_FULL if self.is_short else STEP_ROWS
 
     def under_pressure(self) -> bool:
         """Whether admission is shut for want of disk, so that space matters more than history."""
         self.relatch()
-        return bool(self.ledger.disk_latch or self.ledger.headroom_spent or self.is_short)
+        return bool(self.ledger.disk_latch or self.is_short)

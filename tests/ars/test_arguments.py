@@ -102,8 +102,11 @@ def test_arguments_must_be_an_object_and_the_tool_must_exist(untouched):
 
 @pytest.mark.parametrize(
     "account",
-    ["", ".", "..", "../x", "a/b", "a\\b", "/etc", "a%2fb", "a\n", "a\0", "Acme", "é", "-a", "a" * 64, 7],
-)  # fmt: skip
+    [
+        *("", ".", "..", "../x", "a/b", "a\\b", "/etc", "a%2fb"),
+        *("a\n", "a\0", "Acme", "é", "-a", "a" * 64, 7),
+    ],
+)
 def test_an_account_name_cannot_escape_its_folder_or_its_prefix(tmp_path, bucket, account):
     for use in (ArsStore.open, restore):
         with refused("invalid_request", "account must be"):

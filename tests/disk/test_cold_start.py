@@ -1,6 +1,5 @@
 """Starting on a disk that is already full."""
 
-import apsw
 import pytest
 
 from tests.disk.backlog import FEW, PAGE_SIZED, assert_reopens, opened, refusal
@@ -18,16 +17,6 @@ def killed(disk, backlog=FEW):
 
 
 after_a_stop_or_a_kill = pytest.mark.parametrize("end", [stopped, killed])
-
-
-@pytest.fixture
-def nothing_is_ever_freed(disk, monkeypatch):
-    """The worst rival: it wins every race, even for what SQLite frees while connecting."""
-
-    class Robbed(apsw.VFSFile):
-        def xRead(self, amount, offset):
-            disk.fill()
-            return super().xRead(amount, offset)
 
 
 def assert_refuses_and_drains(disk, backlog=FEW):

@@ -59,10 +59,11 @@ def test_commits_that_had_not_left_the_wal_drain(disk, commits):
 
 @with_and_without_rival
 def test_a_large_claim_from_before_the_disk_filled_can_be_acknowledged(disk, rival):
-    with PAGE_SIZED.store(opened(disk)) as buffer:
-        events = buffer.claim(PAGE_SIZED.count)
+    backlog = Backlog(20_000, 1_200)
+    with backlog.store(opened(disk)) as buffer:
+        events = buffer.claim(backlog.count)
         with disk.full(rival):
-            assert buffer.ack(events) == PAGE_SIZED.count
+            assert buffer.ack(events) == backlog.count
             maintain(buffer)
             assert buffer.snapshot().database_bytes < 2 * MIB
 
@@ -141,11 +142,13 @@ def test_only_a_draining_transaction_may_use_the_headroom(disk):
 
 
 def test_draining_goes_on_once_a_long_read_has_ended(disk):
-    with FEW.store(opened(disk)) as buffer, disk.kept_full():
+    clock = FakeClock()
+    with FEW.store(opened(disk, clock=clock)) as buffer, disk.kept_full():
         with buffer.read(), pytest.raises(StorageFailed, match="storage_full"):
-            buffer.ack(buffer.claim())
-            FEW.drain(buffer)
+            FEW.drain(buffer, limit=1)
+        clock.advance(60)
         FEW.drain(buffer)
+        assert buffer.snapshot().pending_rows == 0
         assert buffer.check() == []
 
 

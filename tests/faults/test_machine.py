@@ -7,7 +7,7 @@ import os
 from contextlib import ExitStack, nullcontext
 from copy import deepcopy
 
-from hypothesis import HealthCheck, seed, settings
+from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -74,7 +74,6 @@ class Machine(RuleBasedStateMachine):
         self.claims = []
         self.in_doubt = []  # what the model would be if a commit whose sync failed has lasted
         self.next_fault = None
-        self.sound = True
 
     def open(self, limits=None, retention=None):
         self.stack.close()
@@ -93,6 +92,11 @@ class Machine(RuleBasedStateMachine):
         return Fault(self.disk, *fault[:2], lasting=fault[2]) if fault else nullcontext()
 
     def compare(self, real, modelled, key=None):
+        self.call_both(real, modelled, key)
+        if not self.buffers[0].snapshot().headroom_intact:  # a disk that seemed full has cost it
+            self.maintain(0)
+
+    def call_both(self, real, modelled, key):
         """Make one call on both. If storage fails, the model stays as it was."""
         changed = deepcopy(self.model)
         expected = modelled(changed)
@@ -257,8 +261,7 @@ class Machine(RuleBasedStateMachine):
 
     def teardown(self):
         with self.stack:
-            if self.sound:
-                self.everything_drains()
+            self.everything_drains()
         self.disk.discard(self.path)
 
     def everything_drains(self):
@@ -288,6 +291,7 @@ def test_any_history_matches_the_model_and_drains_once_faults_stop(disk):
             stateful_step_count=60,
             deadline=None,
             database=None,
+            phases=[Phase.generate],  # shrinking a failure would take many minutes
             suppress_health_check=list(HealthCheck),
         ),
     )

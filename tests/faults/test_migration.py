@@ -104,7 +104,8 @@ def test_a_migration_that_fails_at_any_write_is_whole_or_absent(old, release, di
         with fault:
             reason = failure_of(migrate, path, clock)
         crashed = disk.moment(path).after_power_cut()
-        assert (found := layout(crashed)) in (layouts if reason else layouts[1:])
+        found = layout(crashed)
+        assert found in (layouts if reason else layouts[1:])
 
         migrate(path, clock)
         assert (found_at(path, clock), layout(path)) == (held, layouts[1])

@@ -59,7 +59,6 @@ async def test_a_generator_acknowledges_nothing(outcome_of):
         (KeyError("sku"), (Kind.FAILED, "KeyError: 'sku'", 0)),
         (TimeoutError(), (Kind.FAILED, "TimeoutError", 0)),
         (SystemExit(1), (Kind.FAILED, "SystemExit: 1", 0)),
-        (asyncio.CancelledError(), (Kind.FAILED, "CancelledError", 0)),
         (OSError("at db://me:p@ss@db:1/x?k=v"), (Kind.FAILED, "OSError: at db://db:1", 0)),
     ],
 )

@@ -1,0 +1,110 @@
+"""A group of requests as one transaction, with an outcome for each: its result, or an exception."""
+
+from collections.abc import Callable, Sequence
+from copy import copy
+from itertools import groupby
+from typing import Any
+
+from reservoir.errors import LeaseLost, ReservoirError, StorageFailed
+from reservoir.measure import Batch
+from reservoir.storage import ingest
+from reservoir.storage.claims import Settling
+from reservoir.storage.store import Store
+from reservoir.storage.work import Write
+from reservoir.tally import Tally
+from reservoir.waiting import Listeners
+
+Request = Batch | Callable[[Write], Any]
+"""Events to append, or work that drains. Work that raises a refusal leaves the file sound."""
+
+# Trying the members of a group one by one would only repeat the wait, or risk a second copy.
+_SHARED_FATES = ("storage_busy", "outcome_unknown")
+
+
+class Writer:
+    """For whoever has the turn."""
+
+    def __init__(self, store: Store, tally: Tally, listeners: Listeners) -> None:
+        self._store = store
+        self._tally = tally
+        self._listeners = listeners
+
+    def commit(self, requests: Sequence[Request]) -> list[Any]:
+        """If the group fails, each member is tried alone, so that none suffers for another."""
+        first, kinds = requests[0], set(map(type, requests))
+        is_large = isinstance(first, Settling) and first.is_large()
+        try:
+            if len(requests) == 1 and Batch not in kinds and not is_large:
+                outcomes, write = self._store.drain(lambda write: self._run(write, requests))
+            else:
+                outcomes, write = self._store.write(
+                    lambda write: self._run(write, requests), draining=kinds != {Batch}
+                )
+        except Exception as error:
+            reason = getattr(error, "reason", None)
+            if len(requests) > 1 and reason not in _SHARED_FATES:
+                return [self.commit((request,))[0] for request in requests]
+            if reason == "storage_full" and isinstance(first, Settling) and is_large:
+                return [self._in_parts(first)]
+            return [self.told(error) for _ in requests]
+        self.committed(write)
+        for outcome in outcomes:
+            if type(outcome) is StorageFailed:
+                self._tally.failed(outcome, shuts=False)
+        return outcomes
+
+    def committed(self, write: Write) -> None:
+        self._tally.committed(write)
+        if write.changed:
+            self._listeners.notify()
+
+    def told(self, error: Exception, *, shuts: bool = True) -> Exception:
+        """Count a failure, and give its caller a copy of its own to raise."""
+        if isinstance(error, StorageFailed):
+            self._tally.failed(error, shuts=shuts)
+        if not isinstance(error, ReservoirError):
+            return error
+        told = copy(error)
+        told.__cause__ = error.__cause__
+        return told
+
+    def _run(self, write: Write, requests: Sequence[Any]) -> list[Any]:
+        outcomes: list[Any] = []
+        for kind, alike in groupby(requests, type):
+            if kind is not Batch:
+                outcomes += [_outcome(work, write) for work in alike]
+            elif damage := self._tally.damage:
+                outcomes += [copy(damage) for _ in alike]
+            else:
+                outcomes += ingest.append(write, list(alike))
+        return outcomes
+
+    def _in_parts(self, settling: Settling) -> int | Exception:
+        settled, lost = 0, []
+        for part in settling.parts():
+            (outcome,) = self.commit((part,))
+            if isinstance(outcome, LeaseLost):
+                lost += outcome.seqs
+            elif isinstance(outcome, Exception):
+                return outcome
+            else:
+                settled += outcome
+        return LeaseLost(lost) if lost else settled
+
+
+def result(outcome: Any) -> Any:
+    if isinstance(outcome, Exception):
+        try:
+            raise outcome
+        finally:
+            del outcome  # or it and this frame would keep each other, and the bodies, alive
+    return outcome
+
+
+def _outcome(work: Callable[[Write], Any], write: Write) -> Any:
+    try:
+        return work(write)
+    except StorageFailed:
+        raise
+    except ReservoirError as refusal:
+        return refusal
