@@ -14,7 +14,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -24,6 +24,7 @@ from ars_adapter import ArsStore, ResidentWindow
 from ars_adapter.objects.directory import DirectoryStore
 from ars_adapter.tables import BOARD_ITEMS
 from ars_adapter.verifying import digests
+from benchmarks.measuring import require, timed
 
 BY = {"actor": "benchmark"}
 MB = 1_000_000
@@ -272,20 +273,9 @@ def link(source: str, target: str) -> None:
     Path(target).hardlink_to(source)
 
 
-def timed(work: Callable[..., object], *arguments: object) -> float:
-    started = time.perf_counter()
-    work(*arguments)
-    return time.perf_counter() - started
-
-
 def percentiles_us(seconds: list[float]) -> tuple[int, int]:
     cuts = statistics.quantiles(seconds, n=100, method="inclusive")
     return round(1e6 * cuts[49]), round(1e6 * cuts[98])
-
-
-def require(holds: bool, claim: str) -> None:
-    if not holds:
-        sys.exit(f"Failed to verify that {claim}")
 
 
 def show(title: str, *cells: object) -> None:

@@ -1,0 +1,120 @@
+"""Work done through an import. What was stored is read back from the file after it is closed."""
+
+import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+from itertools import chain
+
+import uvloop
+
+from benchmarks.measuring import BATCH, Result, Trial, fill, p99, repeat, require, require_stored
+from benchmarks.queues import BareApsw, Ours, PersistQueue, Queue
+from reservoir import AsyncReservoir, CapacityRefused, Limits, Reservoir
+
+TASKS = 64
+THREADS = 16
+
+
+def one_caller(kind: type[Queue], trial: Trial) -> Result:
+    with closing(kind(trial.path)) as queue:
+        taken = repeat(partial(queue.append, trial.body), trial.seconds, trial.max_events)
+    return _verified(kind, trial, len(taken), sum(taken), taken)
+
+
+def threads(kind: type[Queue], trial: Trial) -> Result:
+    with closing(kind(trial.path)) as queue, ThreadPoolExecutor(THREADS) as pool:
+        append, share = partial(queue.append, trial.body), trial.max_events // THREADS
+        started = time.perf_counter()
+        each = [pool.submit(repeat, append, trial.seconds, share) for _ in range(THREADS)]
+        taken = [seconds for future in each for seconds in future.result()]
+        seconds = time.perf_counter() - started
+    return _verified(kind, trial, len(taken), seconds, taken)
+
+
+def tasks(trial: Trial) -> Result:
+    async def produce(buffer: AsyncReservoir) -> list[float]:
+        taken: list[float] = []
+        end, share = (now := time.perf_counter()) + trial.seconds, trial.max_events // TASKS
+        while now < end and len(taken) < share:
+            await buffer.append(trial.body)
+            taken.append(-now + (now := time.perf_counter()))
+        return taken
+
+    async def run() -> tuple[list[float], float]:
+        async with await AsyncReservoir.open(trial.path) as buffer:
+            started = time.perf_counter()
+            each = await asyncio.gather(*(produce(buffer) for _ in range(TASKS)))
+            return list(chain(*each)), time.perf_counter() - started
+
+    taken, seconds = uvloop.run(run())
+    return _verified(Ours, trial, len(taken), seconds, taken)
+
+
+def batches(kind: type[Ours | BareApsw], trial: Trial) -> Result:
+    with closing(kind(trial.path)) as queue:
+        append = partial(queue.append_many, [trial.body] * BATCH)
+        taken = repeat(append, trial.seconds, trial.max_events // BATCH)
+    return _verified(kind, trial, BATCH * len(taken), sum(taken), taken)
+
+
+def claim_and_ack(trial: Trial) -> Result:
+    backlog = min(round(150_000 * trial.seconds), trial.max_events // 2) // BATCH * BATCH
+    with Reservoir.open(trial.path) as buffer:
+        fill(buffer, trial.body, backlog)
+
+        def consume() -> None:
+            events = buffer.claim(BATCH)
+            require(all(event.body == trial.body for event in events), "bodies come back whole")
+            buffer.ack(events)
+
+        taken = repeat(consume, trial.seconds, backlog // BATCH)
+    with Reservoir.open(trial.path) as buffer:
+        left = backlog - BATCH * len(taken)
+        require(buffer.snapshot().pending_rows == left, "every ack is stored")
+    return Result(BATCH * len(taken) / sum(taken), p99(taken))
+
+
+def get_and_ack(trial: Trial) -> Result:
+    """persist-queue has no call for many, so it takes 500 and then acknowledges each."""
+    backlog = 8 * BATCH
+    with closing(PersistQueue(trial.path)) as peer:
+        for _ in range(backlog):
+            peer.append(trial.body)
+
+        def consume() -> None:
+            items = [peer.queue.get(raw=True) for _ in range(BATCH)]
+            require(all(item["data"] == trial.body for item in items), "bodies come back whole")
+            for item in items:
+                peer.queue.ack(id=item["pqid"])
+
+        taken = repeat(consume, trial.seconds, backlog // BATCH)
+        require(peer.queue.acked_count() == BATCH * len(taken), "every ack is stored")
+    return Result(BATCH * len(taken) / sum(taken), p99(taken))
+
+
+def refusals(trial: Trial) -> Result:
+    with Reservoir.open(trial.path, limits=Limits(max_pending_rows=1)) as buffer:
+        buffer.append(trial.body)
+
+        def be_refused() -> None:
+            try:
+                buffer.append(trial.body)
+            except CapacityRefused:
+                return
+            require(False, "a full reservoir refuses")
+
+        wal = trial.path.with_name(f"{trial.path.name}-wal")
+        before = wal.read_bytes()
+        taken = repeat(be_refused, trial.seconds, trial.max_events)
+        require(wal.read_bytes() == before, "a refusal writes nothing, so it syncs nothing")
+    return Result(len(taken) / sum(taken), p99(taken))
+
+
+def _verified(
+    kind: type[Queue], trial: Trial, count: int, seconds: float, taken: list[float]
+) -> Result:
+    with closing(kind(trial.path)) as queue:
+        require_stored(queue.bodies(), trial.body, count)
+    return Result(count / seconds, p99(taken))

@@ -1,0 +1,76 @@
+"""Servers on loopback, each in a process of its own."""
+
+import json
+import shutil
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks.measuring import require
+
+
+class Server(NamedTuple):
+    port: int
+    pid: int
+
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
+
+    def get(self, path: str) -> Any:
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(self.url + path, timeout=30) as reply:
+            return json.load(reply)
+
+    def peak_memory_bytes(self) -> int:
+        status = Path(f"/proc/{self.pid}/status").read_text()
+        return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+
+
+def program(name: str) -> str:
+    return shutil.which(name) or sys.exit(f"{name} is not on PATH; see docs/performance.md")
+
+
+@contextmanager
+def serving(*command: object, ready_path: str | None = "/healthz") -> Iterator[Server]:
+    """The command is given `--port`. Its log shows only if it fails."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    arguments = [*map(str, command), "--port", str(port)]
+    with subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
+        try:
+            server = Server(port, process.pid)
+            while not _answers(server, ready_path):
+                if process.poll() is not None:
+                    require(False, f"{arguments} starts: {process.communicate()[1].decode()}")
+                time.sleep(0.01)
+            yield server
+        finally:
+            process.terminate()
+            process.communicate()
+
+
+def reservoir_server(path: Path, *flags: object) -> Any:
+    return serving(sys.executable, "-m", "reservoir", "serve", "--db", path, *flags)
+
+
+def idle_server() -> Any:
+    return serving(sys.executable, "-m", "benchmarks.stores_nothing")
+
+
+def _answers(server: Server, path: str | None) -> bool:
+    try:
+        if path:
+            server.get(path)
+        else:
+            socket.create_connection(("127.0.0.1", server.port)).close()
+    except OSError:
+        return False
+    return True
