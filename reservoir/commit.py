@@ -1,7 +1,9 @@
 """Group commit: callers that arrive during one sync share the next.
 
-One caller at a time has the turn. It commits its own requests and those of everyone waiting, wakes
-them, and passes the turn on. A lone caller waits for nothing, and no thread exists just for this.
+One caller at a time has the turn. It commits its own requests and those of everyone waiting. The
+turn then passes through those callers, waking one after another: they do not fight for the GIL, and
+most are back in time for the next group. A lone caller waits for nothing, and no thread exists just
+for this.
 """
 
 import threading
@@ -17,10 +19,11 @@ Request = TypeVar("Request")
 
 
 class _Ticket:
-    __slots__ = ("outcomes", "requests", "thread", "wake")
+    __slots__ = ("outcomes", "requests", "taken", "thread", "wake")
 
     def __init__(self, requests: Sequence[Any]) -> None:
         self.requests = requests  # none: it wants the turn to itself
+        self.taken = False  # into another caller's commit
         self.outcomes: list[Any] | None = None
         self.thread = threading.get_ident()
         self.wake = threading.Lock()
@@ -38,7 +41,7 @@ class GroupCommit(Generic[Request]):
         ticket = _Ticket(requests)
         try:
             self._queue(ticket, BUSY_SECONDS)
-            if self._holder is ticket:
+            if not ticket.taken:
                 self._lead(ticket)
         finally:
             self._leave(ticket)
@@ -57,7 +60,7 @@ class GroupCommit(Generic[Request]):
             self._leave(ticket)
 
     def _queue(self, ticket: _Ticket, wait_seconds: float) -> None:
-        """Return with the turn, or with the requests committed by whoever had it."""
+        """Return with the turn."""
         with self._mutex:
             if self._holder is None:
                 self._holder = ticket
@@ -69,7 +72,7 @@ class GroupCommit(Generic[Request]):
         if ticket.wake.acquire(timeout=wait_seconds):
             return
         with self._mutex:
-            if ticket in self._waiting:
+            if not ticket.taken and self._holder is not ticket:
                 self._waiting.remove(ticket)
                 raise StorageFailed("storage_busy", f"waited {wait_seconds:g} s for another write")
         ticket.wake.acquire()  # it is being committed, so only the outcome will do
@@ -81,17 +84,16 @@ class GroupCommit(Generic[Request]):
             return
         with self._mutex:
             followers = [ticket for ticket in self._waiting if ticket.requests]
-            self._waiting = deque(ticket for ticket in self._waiting if not ticket.requests)
-        try:
-            group = [leader, *followers]
-            outcomes = self._commit([request for ticket in group for request in ticket.requests])
-            start = 0
-            for ticket in group:
-                ticket.outcomes = outcomes[start : (start := start + len(ticket.requests))]
-        finally:
-            # Only now: a caller who hears "accepted" may discard its copy.
+            others = [ticket for ticket in self._waiting if not ticket.requests]
+            self._waiting = deque(followers + others)
             for ticket in followers:
-                ticket.wake.release()
+                ticket.taken = True
+        group = [leader, *followers]
+        outcomes = self._commit([request for ticket in group for request in ticket.requests])
+        # Only now: a caller who hears "accepted" may discard its copy.
+        start = 0
+        for ticket in group:
+            ticket.outcomes = outcomes[start : (start := start + len(ticket.requests))]
 
     def _leave(self, ticket: _Ticket) -> None:
         with self._mutex:
@@ -99,7 +101,7 @@ class GroupCommit(Generic[Request]):
                 self._holder = self._waiting.popleft() if self._waiting else None
                 if self._holder:
                     self._holder.wake.release()
-            elif ticket.outcomes is None and ticket in self._waiting:  # interrupted
+            elif ticket in self._waiting:  # interrupted
                 self._waiting.remove(ticket)
 
 
