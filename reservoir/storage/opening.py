@@ -1,5 +1,6 @@
 """From a path to a connection on a file of the current format, even if the disk is full."""
 
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -66,6 +67,8 @@ def _look_before_opening(
 ) -> None:
     if path.is_dir():
         raise InvalidRequest(f"{path} is a folder; name a file in it")
+    if not options.read_only and path.parent.is_dir() and not os.access(path.parent, os.W_OK):
+        raise StorageFailed("storage_read_only", f"the folder {path.parent} is not writable")
     had_wal = size_of(headroom.wal) > 0  # first, since another process may be creating both
     if not path.exists():
         if not path.parent.is_dir():

@@ -2,6 +2,8 @@
 
 from datetime import timedelta
 
+import pytest
+
 from reservoir import Retention
 from tests.core.checks import bodies, maintained
 from tests.support.server import wait_for
@@ -73,3 +75,28 @@ def test_a_program_that_never_asks_gets_maintenance(opened, clock):
     assert bodies(buffer) == [b"a"]
     clock.advance(3600)
     wait_for(lambda: bodies(buffer) == [], "the delivered event to be pruned")
+
+
+@pytest.mark.parametrize("jump_seconds", [86_400, -86_400])
+@pytest.mark.parametrize("while_closed", [False, True])
+def test_a_jump_of_the_wall_clock_deletes_nothing_early_and_delays_nothing(
+    opened, clock, jump_seconds, while_closed
+):
+    buffer = opened(retention=Retention(pending=600, delivered=600, dead_letter=600, keys=600))
+    for number in range(3):
+        buffer.append(number, key=str(number))
+    buffer.ack(buffer.claim())
+    buffer.dead_letter(buffer.claim())
+    if while_closed:
+        buffer.close()
+    clock.jump_wall(jump_seconds)
+    buffer = opened() if while_closed else buffer
+
+    def counts():
+        after = maintained(buffer)
+        return after.pending_rows, after.delivered_rows, after.dead_letter_rows, after.key_rows
+
+    clock.advance(599)
+    assert counts() == (1, 1, 1, 3)
+    clock.advance(1)
+    assert counts() == (0, 0, 1, 1)

@@ -1,9 +1,13 @@
 """Starting on a disk that is already full."""
 
+import signal
+
 import pytest
 
+from reservoir import StorageFailed
 from tests.disk.backlog import FEW, PAGE_SIZED, assert_reopens, opened, refusal
 from tests.disk.tmpfs import MIB, run_until_killed
+from tests.support.server import Server, run, wait_for
 
 
 def stopped(disk, backlog=FEW):
@@ -19,18 +23,15 @@ def killed(disk, backlog=FEW):
 after_a_stop_or_a_kill = pytest.mark.parametrize("end", [stopped, killed])
 
 
-def assert_refuses_and_drains(disk, backlog=FEW):
-    with opened(disk) as buffer:
-        assert refusal(buffer) == "storage_full"
-        assert backlog.drain(buffer) == backlog.seqs
-
-
 @after_a_stop_or_a_kill
 @pytest.mark.parametrize("rival", [False, True], ids=["alone", "rival"])
 def test_it_starts_refuses_drains_and_reopens(disk, end, rival):
     end(disk, PAGE_SIZED)
-    with disk.full(rival):
-        assert_refuses_and_drains(disk, PAGE_SIZED)
+    disk.fill()
+    # The rival comes second: SQLite refills the WAL's index as it starts, and could lose that race.
+    with opened(disk) as buffer, disk.full(rival):
+        assert refusal(buffer) == "storage_full"
+        assert PAGE_SIZED.drain(buffer) == PAGE_SIZED.seqs
     disk.unfill()
     with opened(disk) as buffer:
         assert_reopens(buffer)
@@ -46,3 +47,66 @@ def test_starting_neither_frees_nor_needs_a_block(disk, end):
         assert disk.file("-shm").stat().st_ino == blocks
         assert disk.file("-headroom").stat().st_size == 4 * MIB
         assert disk.free_bytes == 0
+
+
+@after_a_stop_or_a_kill
+def test_looking_at_a_full_disk_does_not_cost_the_next_start_its_room(disk, end):
+    end(disk)
+    disk.lose_ballast()
+    for command in ("status", "check"):
+        assert run(command, "--db", disk.db).returncode == 0
+        disk.fill()
+    with opened(disk) as buffer:
+        assert FEW.drain(buffer) == FEW.seqs
+
+
+def test_a_full_disk_can_be_started_on_again_and_again(disk):
+    stopped(disk)
+    drained = []
+    for _ in range(12):
+        disk.fill()
+        with opened(disk) as buffer:
+            buffer.ack(events := buffer.claim(100))
+            drained += (event.seq for event in events)
+    with opened(disk) as buffer:
+        assert drained + FEW.drain(buffer) == FEW.seqs
+
+
+def test_a_new_file_on_a_full_disk_is_refused_and_can_be_made_later(disk):
+    disk.fill()
+    with pytest.raises(StorageFailed, match="storage_full"):
+        opened(disk)
+    disk.unfill()
+    with opened(disk) as buffer:
+        assert_reopens(buffer)
+
+
+def test_a_read_only_filesystem_is_named(disk):
+    stopped(disk)
+    disk.make_read_only()
+    with pytest.raises(StorageFailed, match="storage_read_only"):
+        opened(disk)
+
+
+@pytest.mark.parametrize("end", [signal.SIGTERM, signal.SIGKILL])
+def test_a_server_restarted_on_a_full_disk_refuses_drains_and_reopens_unasked(disk, end):
+    stopped(disk, PAGE_SIZED)
+    with Server(disk.db, "--reserve-bytes", "8MiB") as server:
+        disk.fill()
+        server.stop(end)
+    disk.fill()
+
+    with Server(disk.db) as server:
+        refused = server.post("/v1/events", b"one more")
+        assert (refused.status, refused.json()["reason"]) == (503, "disk_reserve")
+        assert (server.get("/readyz").status, server.get("/healthz").status) == (503, 200)
+        seqs = []
+        while (claim := server.post("/v1/claims", {"limit": 1000}).json())["events"]:
+            assert all(e["body"].encode() == PAGE_SIZED.body(e["seq"]) for e in claim["events"])
+            assert server.post(f"/v1/claims/{claim['token']}/ack").status == 200
+            seqs += (event["seq"] for event in claim["events"])
+        assert seqs == PAGE_SIZED.seqs
+
+        disk.unfill()
+        wait_for(lambda: server.get("/readyz").status == 200, "admission to reopen")
+        assert server.post("/v1/events", b"room again").status == 202

@@ -56,6 +56,10 @@ class Disk:
                 except OSError as error:  # someone else was quicker
                     assert error.errno == errno.ENOSPC
 
+    def lose_ballast(self):
+        os.truncate(self.file("-headroom"), 0)
+        self.fill()
+
     def unfill(self):
         self._filler.unlink()
 
@@ -73,8 +77,7 @@ class Disk:
                 self.fill()
                 time.sleep(0.0002)
 
-        os.truncate(self.file("-headroom"), 0)
-        self.fill()
+        self.lose_ballast()
         rival = fork.Process(target=take_everything)
         rival.start()
         try:
