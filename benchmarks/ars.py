@@ -24,7 +24,7 @@ from ars_adapter import ArsStore, ResidentWindow
 from ars_adapter.objects.directory import DirectoryStore
 from ars_adapter.tables import BOARD_ITEMS
 from ars_adapter.verifying import digests
-from benchmarks.measuring import require, timed
+from benchmarks.measuring import require, timed, verdict
 
 BY = {"actor": "benchmark"}
 MB = 1_000_000
@@ -281,11 +281,6 @@ def percentiles_us(seconds: list[float]) -> tuple[int, int]:
 def show(title: str, *cells: object) -> None:
     texts = (format(cell, {float: ".2f", int: ","}.get(type(cell), "")) for cell in cells)
     print(f"  {title:<22}" + "".join(f"{text:>14}" for text in texts), flush=True)
-
-
-def verdict(target: str, met: bool) -> bool:
-    print(f"  Target: {target}: {'met' if met else 'MISSED'}", flush=True)
-    return met
 
 
 def main() -> None:

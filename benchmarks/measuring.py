@@ -115,6 +115,11 @@ def require_stored(bodies: Iterable[bytes], body: bytes, count: int) -> None:
     require(found == count > 0, f"all {count} events are stored, and not {found}")
 
 
+def verdict(target: str, met: bool) -> bool:
+    print(f"  Target: {target}: {'met' if met else 'MISSED'}", flush=True)
+    return met
+
+
 def print_table(title: str, head: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     print(f"\n### {title}\n")
     for cells in (head, ["---"] * len(head), *rows):

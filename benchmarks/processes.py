@@ -8,11 +8,10 @@ import sys
 import time
 import urllib.request
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any, NamedTuple
-
-from benchmarks.measuring import require
 
 
 class Server(NamedTuple):
@@ -44,24 +43,24 @@ def serving(*command: object, ready_path: str | None = "/healthz") -> Iterator[S
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     arguments = [*map(str, command), "--port", str(port)]
-    with subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
+    with TemporaryFile() as log, subprocess.Popen(arguments, stdout=log, stderr=log) as process:
         try:
             server = Server(port, process.pid)
             while not _answers(server, ready_path):
                 if process.poll() is not None:
-                    require(False, f"{arguments} starts: {process.communicate()[1].decode()}")
+                    log.seek(0)
+                    sys.exit(f"{arguments} did not start: {log.read().decode()}")
                 time.sleep(0.01)
             yield server
         finally:
             process.terminate()
-            process.communicate()
 
 
-def reservoir_server(path: Path, *flags: object) -> Any:
+def reservoir_server(path: Path, *flags: object) -> AbstractContextManager[Server]:
     return serving(sys.executable, "-m", "reservoir", "serve", "--db", path, *flags)
 
 
-def idle_server() -> Any:
+def idle_server() -> AbstractContextManager[Server]:
     return serving(sys.executable, "-m", "benchmarks.stores_nothing")
 
 
