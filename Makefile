@@ -19,7 +19,7 @@ lint: .venv/has-dev
 	$(BIN)/lint-imports
 
 wheel-check: .venv/has-dev
-	$(BIN)/python -m tests.installed
+	$(BIN)/python -m tests.installed $(ARGS)
 
 bench: .venv/has-bench
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -23,7 +23,7 @@ tests:
           - exp_labels: { severity: critical, instance: one, job: ars }
             exp_annotations:
               summary: "one does not answer."
-              runbook_url: docs/ars.md#arsdown
+              runbook_url: docs/ars-operations.md#arsdown
 
   - name: an unreadable database fires, and one that is slow to open does not
     interval: 1m
@@ -40,7 +40,7 @@ tests:
           - exp_labels: { severity: critical, instance: one, account: broken }
             exp_annotations:
               summary: "The database of broken on one cannot be read."
-              runbook_url: docs/ars.md#arsaccountdown
+              runbook_url: docs/ars-operations.md#arsaccountdown
 
   - name: a fenced account fires
     interval: 1m
@@ -57,7 +57,7 @@ tests:
           - exp_labels: { severity: critical, instance: one, account: stale }
             exp_annotations:
               summary: "stale on one takes no writes: another store owns its objects."
-              runbook_url: docs/ars.md#arsfenced
+              runbook_url: docs/ars-operations.md#arsfenced
 
   - name: a shut or all but full account fires, and a brief refusal or a fenced account does not
     interval: 1m
@@ -80,11 +80,11 @@ tests:
           - exp_labels: { severity: critical, instance: one, account: shut }
             exp_annotations:
               summary: "shut on one is refusing writes."
-              runbook_url: docs/ars.md#arsrefusing
+              runbook_url: docs/ars-operations.md#arsrefusing
           - exp_labels: { severity: critical, instance: one, account: brimming }
             exp_annotations:
               summary: "brimming on one is refusing writes."
-              runbook_url: docs/ars.md#arsrefusing
+              runbook_url: docs/ars-operations.md#arsrefusing
 
   - name: a growing lag fires, and a steady one or a fenced account does not
     interval: 1m
@@ -105,7 +105,7 @@ tests:
           - exp_labels: { severity: critical, instance: one, account: behind }
             exp_annotations:
               summary: "behind on one has changes over 5 minutes old that are not mirrored."
-              runbook_url: docs/ars.md#arsmirrorlagging
+              runbook_url: docs/ars-operations.md#arsmirrorlagging
 
   - name: a half-full quota fires, and a burst does not
     interval: 1m
@@ -122,7 +122,7 @@ tests:
           - exp_labels: { severity: warning, instance: one, account: filling }
             exp_annotations:
               summary: "Unmirrored changes of filling on one take over half of their quota."
-              runbook_url: docs/ars.md#arsquotafilling
+              runbook_url: docs/ars-operations.md#arsquotafilling
 
   - name: failing or hanging passes fire, and a resting, new or fenced account does not
     interval: 1m
@@ -147,11 +147,11 @@ tests:
           - exp_labels: { severity: warning, instance: one, account: failing }
             exp_annotations:
               summary: "The alarm of failing on one does not finish its passes."
-              runbook_url: docs/ars.md#arsalarmfailing
+              runbook_url: docs/ars-operations.md#arsalarmfailing
           - exp_labels: { severity: warning, instance: one, account: hung }
             exp_annotations:
               summary: "The alarm of hung on one does not finish its passes."
-              runbook_url: docs/ars.md#arsalarmfailing
+              runbook_url: docs/ars-operations.md#arsalarmfailing
 
   - name: a late snapshot fires, and an account that has not changed does not
     interval: 1m
@@ -168,7 +168,7 @@ tests:
           - exp_labels: { severity: warning, instance: one, account: late }
             exp_annotations:
               summary: "The full snapshot of late on one is over 2 hours late."
-              runbook_url: docs/ars.md#arssnapshotoverdue
+              runbook_url: docs/ars-operations.md#arssnapshotoverdue
 
   - name: a failed verify fires
     interval: 1m
@@ -185,7 +185,7 @@ tests:
           - exp_labels: { severity: critical, instance: one, account: damaged }
             exp_annotations:
               summary: "The last verify of damaged on one failed, so a restore may too."
-              runbook_url: docs/ars.md#arsverifyfailing
+              runbook_url: docs/ars-operations.md#arsverifyfailing
 
   - name: an old verify fires, and a recent one, an empty account or verifies that are off do not
     interval: 1m
@@ -218,4 +218,4 @@ tests:
           - exp_labels: { severity: warning, instance: one, account: old }
             exp_annotations:
               summary: "old on one has not been verified for longer than its interval."
-              runbook_url: docs/ars.md#arsverifyoverdue
+              runbook_url: docs/ars-operations.md#arsverifyoverdue

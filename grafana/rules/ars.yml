@@ -8,7 +8,7 @@ groups:
           severity: critical
         annotations:
           summary: "{{ $labels.instance }} does not answer."
-          runbook_url: docs/ars.md#arsdown
+          runbook_url: docs/ars-operations.md#arsdown
 
       - alert: ArsAccountDown
         expr: ars_account_up == 0
@@ -17,7 +17,7 @@ groups:
           severity: critical
         annotations:
           summary: "The database of {{ $labels.account }} on {{ $labels.instance }} cannot be read."
-          runbook_url: docs/ars.md#arsaccountdown
+          runbook_url: docs/ars-operations.md#arsaccountdown
 
       - alert: ArsFenced
         expr: ars_fenced == 1
@@ -26,7 +26,7 @@ groups:
           severity: critical
         annotations:
           summary: "{{ $labels.account }} on {{ $labels.instance }} takes no writes: another store owns its objects."
-          runbook_url: docs/ars.md#arsfenced
+          runbook_url: docs/ars-operations.md#arsfenced
 
       # A nearly full outbox still admits, yet refuses most writes, so its share counts too.
       - alert: ArsRefusing
@@ -36,7 +36,7 @@ groups:
           severity: critical
         annotations:
           summary: "{{ $labels.account }} on {{ $labels.instance }} is refusing writes."
-          runbook_url: docs/ars.md#arsrefusing
+          runbook_url: docs/ars-operations.md#arsrefusing
 
       - alert: ArsMirrorLagging
         expr: ars_mirror_lag_seconds > 300 unless ars_fenced == 1
@@ -45,7 +45,7 @@ groups:
           severity: critical
         annotations:
           summary: "{{ $labels.account }} on {{ $labels.instance }} has changes over 5 minutes old that are not mirrored."
-          runbook_url: docs/ars.md#arsmirrorlagging
+          runbook_url: docs/ars-operations.md#arsmirrorlagging
 
       - alert: ArsQuotaFilling
         expr: ars_mirror_quota_utilization > 0.5
@@ -54,7 +54,7 @@ groups:
           severity: warning
         annotations:
           summary: "Unmirrored changes of {{ $labels.account }} on {{ $labels.instance }} take over half of their quota."
-          runbook_url: docs/ars.md#arsquotafilling
+          runbook_url: docs/ars-operations.md#arsquotafilling
 
       # The second half is for a pass that hangs, and so never fails.
       - alert: ArsAlarmFailing
@@ -70,7 +70,7 @@ groups:
           severity: warning
         annotations:
           summary: "The alarm of {{ $labels.account }} on {{ $labels.instance }} does not finish its passes."
-          runbook_url: docs/ars.md#arsalarmfailing
+          runbook_url: docs/ars-operations.md#arsalarmfailing
 
       - alert: ArsSnapshotOverdue
         expr: ars_snapshot_overdue_seconds > 2 * 3600 unless ars_fenced == 1
@@ -79,7 +79,7 @@ groups:
           severity: warning
         annotations:
           summary: "The full snapshot of {{ $labels.account }} on {{ $labels.instance }} is over 2 hours late."
-          runbook_url: docs/ars.md#arssnapshotoverdue
+          runbook_url: docs/ars-operations.md#arssnapshotoverdue
 
       - alert: ArsVerifyFailing
         expr: ars_verify_failing == 1
@@ -88,7 +88,7 @@ groups:
           severity: critical
         annotations:
           summary: "The last verify of {{ $labels.account }} on {{ $labels.instance }} failed, so a restore may too."
-          runbook_url: docs/ars.md#arsverifyfailing
+          runbook_url: docs/ars-operations.md#arsverifyfailing
 
       # An account with epoch 0 has no objects to verify yet.
       - alert: ArsVerifyOverdue
@@ -103,4 +103,4 @@ groups:
           severity: warning
         annotations:
           summary: "{{ $labels.account }} on {{ $labels.instance }} has not been verified for longer than its interval."
-          runbook_url: docs/ars.md#arsverifyoverdue
+          runbook_url: docs/ars-operations.md#arsverifyoverdue

@@ -1,3 +1,5 @@
+from tests.ars.harness import BY
+from tests.ars.serving import ArsServer
 from tests.grafana.monitoring import (
     check_dashboard,
     check_metrics,
@@ -27,3 +29,20 @@ def test_prometheus_answers_every_query_about_a_live_server(tmp_path):
         refusing = 'ALERTS{alertname="ReservoirRefusing", reason="pending_rows"}'
         wait_for(lambda: prometheus.values(refusing), "the alert to be pending")
         wait_for(lambda: prometheus.values("reservoir_pending_rows") == [3], "the backlog")
+
+
+def test_prometheus_answers_every_query_about_a_live_ars_server(tmp_path):
+    flags = ("--alarm-interval", "100ms", "--resident-rows", 5)
+    with (
+        ArsServer(tmp_path / "data", tmp_path / "objects", *flags) as server,
+        prometheus_scraping(server.url, "ars", tmp_path) as prometheus,
+    ):
+        for number in range(10):
+            assert server.call("ars_log_append", type="n", data=number, provenance=BY).status == 200
+        assert server.call("ars_log_read").status == 200
+        assert server.call("board_get").status == 400
+
+        check_metrics(server.get("/metrics").body)
+        check_dashboard(prometheus, "ars")
+        check_rules(prometheus)
+        wait_for(lambda: prometheus.values("ars_mirror_watermark >= 10"), "the watermark")
