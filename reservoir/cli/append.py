@@ -206,6 +206,8 @@ def _problem(body: bytes | None, max_bytes: int) -> str | None:
     if body is None:
         return f"is larger than max_event_bytes ({max_bytes:,})"
     if (problem := problem_with(body)) and "truncated" in problem:
+        if body.startswith(b"["):
+            return "begins an array; if the input is one array, pass --format array"
         return "is only part of a JSON value; put each on one line, as `jq -c .` does"
     return problem
 

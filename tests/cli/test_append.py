@@ -77,6 +77,10 @@ def test_an_indented_object_is_told_how_to_become_a_line(append):
     assert "put each on one line" in append(b'{\n  "a": 1\n}\n').error
 
 
+def test_an_indented_array_named_as_json_lines_is_told_the_flag(append):
+    assert "--format array" in append(b"[\n  1\n]\n", name="input.jsonl").error
+
+
 def test_an_unset_shell_variable_is_no_key_prefix(append, db):
     assert "--key-prefix" in append(numbers(1), "--key-prefix", "").error
     assert not db.exists()
