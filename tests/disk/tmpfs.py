@@ -64,8 +64,8 @@ class Disk:
         self._filler.unlink()
 
     def full(self, rival):
-        self.fill()
-        assert self.free_bytes == 0
+        while self.free_bytes:
+            self.fill()
         return self.kept_full() if rival else nullcontext()
 
     @contextmanager

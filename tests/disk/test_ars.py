@@ -1,0 +1,26 @@
+"""The ARS store on a full disk, with its objects elsewhere."""
+
+import pytest
+
+from ars_adapter import ArsStore, restore
+from reservoir import Limits
+from tests.ars.harness import BY, check_in, contents, fill_log, populate, refused
+
+
+@pytest.mark.parametrize("rival", [False, True], ids=["alone", "rival"])
+def test_writes_are_refused_but_checkouts_and_the_mirror_go_on(disk, tmp_path, rival):
+    where = {"account": "acme", "objects": tmp_path / "objects"}
+    with ArsStore.open(disk.db, limits=Limits(reserve_bytes=None), **where) as ars:
+        session = check_in(ars, "held")
+        ars.alarm()
+        populate(ars)
+        for _ in range(500):
+            fill_log(ars, 10, "x" * 1_200)
+        with disk.full(rival):
+            with refused("storage_full"):
+                ars.log.append(type="note", data=None, provenance=BY)
+            ars.sessions.checkout(session_id=session["session_id"], provenance=BY)
+            ars.alarm()
+            assert ars.status().mirror_lag_events == 0
+        restore(tmp_path / "restored.db", **where)
+        assert contents(tmp_path / "restored.db") == contents(ars)
