@@ -21,12 +21,13 @@ Request = TypeVar("Request")
 class _Ticket:
     __slots__ = ("outcomes", "requests", "taken", "thread", "wake")
 
+    wake: threading.Lock  # only if it has to wait
+
     def __init__(self, requests: Sequence[Any]) -> None:
         self.requests = requests  # none: it wants the turn to itself
         self.taken = False  # into another caller's commit
         self.outcomes: list[Any] | None = None
         self.thread = threading.get_ident()
-        self.wake = threading.Lock()
 
 
 class GroupCommit(Generic[Request]):
@@ -67,6 +68,7 @@ class GroupCommit(Generic[Request]):
                 return
             if self._holder.thread == ticket.thread:
                 raise nested_call()
+            ticket.wake = threading.Lock()
             ticket.wake.acquire()
             self._waiting.append(ticket)
         if ticket.wake.acquire(timeout=wait_seconds):

@@ -40,14 +40,15 @@ class Engine:
         self.clock = options.clock
         self.tally = Tally()
         self.listeners = Listeners()
-        self.group: GroupCommit[Request] = GroupCommit(self._commit)
         self._options = options
         self._closed = self._forked = False
         with forks.no_fork():
             self.store = Store(file, options)
             self.writer = Writer(self.store, self.tally, self.listeners)
+            self.group: GroupCommit[Request] = GroupCommit(self.writer.commit)
             self.maintenance = Maintenance(self.store, self.tally, self.turn, self.writer.committed)
             forks.watch(self)
+        self._may_write = not options.read_only and self.store.settings.owner == options.owner
         try:
             if not options.read_only:
                 self.maintenance.start(in_background=options.auto_maintain)
@@ -67,7 +68,8 @@ class Engine:
     def perform_all(self, requests: Sequence[Request]) -> list[Any]:
         """A result or an exception for each."""
         try:
-            self.check_writable()
+            if not self._may_write:
+                self.check_writable()  # which says why not
             return self.group.submit(requests)
         except ReservoirError as error:
             return [self.writer.told(error, shuts=False) for _ in requests]
@@ -132,7 +134,7 @@ class Engine:
             return
         with self.group.turn(-1):
             if not self._closed:
-                self._closed = True
+                self._closed, self._may_write = True, False
                 self.maintenance.stop()
                 self.store.close()
         self.listeners.notify()
@@ -150,7 +152,7 @@ class Engine:
 
     def disown_after_fork(self, writer_was_idle: bool) -> None:
         if not self._closed and not self._forked:
-            self._forked = True
+            self._forked, self._may_write = True, False
             readers, reading = self.store.readers.disown()
             idle = writer_was_idle and not reading
             forks.dispose(self.store.path, [*readers, self.store.db], idle=idle)
@@ -179,8 +181,3 @@ class Engine:
             if not count:
                 raise
         return count
-
-    def _commit(self, requests: Sequence[Request]) -> list[Any]:
-        if self._closed:
-            return [ReservoirClosed() for _ in requests]
-        return self.writer.commit(requests)

@@ -5,7 +5,7 @@ from copy import copy
 from itertools import groupby
 from typing import Any
 
-from reservoir.errors import LeaseLost, ReservoirError, StorageFailed
+from reservoir.errors import LeaseLost, ReservoirClosed, ReservoirError, StorageFailed
 from reservoir.measure import Batch
 from reservoir.storage import ingest
 from reservoir.storage.claims import Settling
@@ -29,22 +29,24 @@ class Writer:
         self._tally = tally
         self._listeners = listeners
 
-    def commit(self, requests: Sequence[Request]) -> list[Any]:
+    def commit(self, requests: Sequence[Any]) -> list[Any]:
         """If the group fails, each member is tried alone, so that none suffers for another."""
-        first, kinds = requests[0], set(map(type, requests))
-        is_large = isinstance(first, Settling) and first.is_large()
+        store, first = self._store, requests[0]
+        if store.closed:
+            return [ReservoirClosed() for _ in requests]
+        appends = list(map(type, requests)).count(Batch)
         try:
-            if len(requests) == 1 and Batch not in kinds and not is_large:
-                outcomes, write = self._store.drain(lambda write: self._run(write, requests))
+            if appends == len(requests) and not self._tally.failure:
+                outcomes, write = store.write(ingest.append, requests, draining=False)
+            elif len(requests) == 1 and not appends and not _is_large(first):
+                outcomes, write = store.drain(self._run, requests)
             else:
-                outcomes, write = self._store.write(
-                    lambda write: self._run(write, requests), draining=kinds != {Batch}
-                )
+                outcomes, write = store.write(self._run, requests, draining=appends < len(requests))
         except Exception as error:
             reason = getattr(error, "reason", None)
             if len(requests) > 1 and reason not in _SHARED_FATES:
                 return [self.commit((request,))[0] for request in requests]
-            if reason == "storage_full" and isinstance(first, Settling) and is_large:
+            if reason == "storage_full" and _is_large(first):
                 return [self._in_parts(first)]
             return [self.told(error) for _ in requests]
         self.committed(write)
@@ -99,6 +101,11 @@ def result(outcome: Any) -> Any:
         finally:
             del outcome  # or it and this frame would keep each other, and the bodies, alive
     return outcome
+
+
+def _is_large(request: Request) -> bool:
+    """Then it is better done in parts than given the headroom."""
+    return isinstance(request, Settling) and request.is_large()
 
 
 def _outcome(work: Callable[[Write], Any], write: Write) -> Any:

@@ -33,11 +33,13 @@ class ReservoirTime:
         return now
 
     def stamp(self, ledger: Ledger) -> None:
-        stamp(self._clock, ledger, self.now(ledger))
+        """Call after `now` has seen this ledger."""
+        ledger.wall_time, ledger.monotonic_time = self._clock.time(), self._clock.monotonic()
+        ledger.time = ledger.monotonic_time + self._offset
 
 
-def stamp(clock: Clock, ledger: Ledger, now: float = _START) -> None:
-    ledger.time, ledger.wall_time, ledger.monotonic_time = now, clock.time(), clock.monotonic()
+def start(clock: Clock, ledger: Ledger) -> None:
+    ledger.time, ledger.wall_time, ledger.monotonic_time = _START, clock.time(), clock.monotonic()
 
 
 def _since_last_commit(clock: Clock, ledger: Ledger) -> float:

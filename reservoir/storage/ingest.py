@@ -32,9 +32,14 @@ def append(
     # The usual case. If all of them fit together, each would have fitted in its turn.
     if not sizes or _refusal(write, sizes):
         return _one_by_one(write, batches, allowance)
-    receipts = map(Receipt, count(write.ledger.next_seq), sizes, repeat(False))
-    _insert(write, write.ledger.next_seq, rows)
+    first_seq = write.ledger.next_seq
     _count(write, sizes)
+    if len(rows) == len(batches) == 1:  # a lone caller has nobody to share the overhead with
+        shared = (first_seq, write.commit_id, write.wall_time, write.now)
+        write.db.execute(_insert_sql(1), shared + rows[0])
+        return [[Receipt(first_seq, sizes[0], False)]]
+    _insert(write, first_seq, rows)
+    receipts = map(Receipt, count(first_seq), sizes, repeat(False))
     return [list(islice(receipts, len(batch.rows))) for batch in batches]
 
 

@@ -132,7 +132,7 @@ def _first_ledger(db: Database, options: Options) -> Callable[[], None]:
     def fill() -> None:
         settings = ledger.encode_settings(options.new_settings())
         first = ledger.Ledger(settings, options.first_seq, options.first_seq, headroom_spent=1)
-        clock.stamp(options.clock, first)
+        clock.start(options.clock, first)
         ledger.create(db, first)
 
     return fill

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from random import Random
-from typing import TypeVar
+from typing import TypeVar, TypeVarTuple
 
 from msgspec.structs import replace
 
@@ -22,6 +22,7 @@ from reservoir.storage.work import View, Write
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 
 
 class Store:
@@ -32,6 +33,7 @@ class Store:
         self.headroom = Headroom(path)
         self.readers = Readers(path)
         self.db = opening.connect(path, self.headroom, options)
+        self.closed = False
         self._options = options
         self._random = Random()
         self._left: tuple[int, ledger.Ledger] | None = None  # by the last commit here
@@ -58,23 +60,24 @@ class Store:
             self.settings = settings = ledger.decode_settings(stored.settings)
             yield View(db, stored, settings, self._time.now(stored), self._options.clock.time())
 
-    def write(self, work: Callable[[Write], T], *, draining: bool) -> tuple[T, Write]:
+    def write(self, work: Callable[[Write, *Ts], T], *args: *Ts, draining: bool) -> tuple[T, Write]:
         """Run `work` and commit it, or raise with nothing changed."""
         try:
             write = self.begin(draining=draining)
-            result = work(write)
+            result = work(write, *args)
             self.commit(write)
         except FAULTS as error:
             raise failure(error) from error
         finally:
-            self.rollback()
+            if self.db.in_transaction:
+                self.rollback()
         return result, write
 
-    def drain(self, work: Callable[[Write], T]) -> tuple[T, Write]:
+    def drain(self, work: Callable[[Write, *Ts], T], *args: *Ts) -> tuple[T, Write]:
         """As `write`, but run it again for as long as there is headroom to give up."""
         while True:
             try:
-                return self.write(work, draining=True)
+                return self.write(work, *args, draining=True)
             except StorageFailed as error:
                 if error.reason != "storage_full" or not self.give_way():
                     raise
@@ -147,6 +150,7 @@ class Store:
                 self.db.touch()
 
     def close(self) -> None:
+        self.closed = True
         with translated():
             self.readers.close()
             try:

@@ -22,6 +22,7 @@ class Key:
     bodies: list[bytes]
     seqs: list[int]
     since: float
+    may_be_gone: bool = False
 
 
 @dataclass
@@ -59,10 +60,7 @@ class Model:
         return self._over_quota(sizes) or ("dead_letters" if too_many or too_much else None)
 
     def may_forget(self, key):
-        known = self.keys.get(key)
-        if not known or not self._older(known, "keys"):
-            return False
-        return all(self.rows[seq].state == "delivered" for seq in known.seqs if seq in self.rows)
+        return key in self.keys and self.keys[key].may_be_gone
 
     def claim(self, claim, limit, lease_seconds, ordered, after):
         self._release_due()
@@ -116,6 +114,9 @@ class Model:
                 row.claim, row.held = None, False
             elif row.state not in UNSETTLED and self._older(row, row.state):
                 del self.rows[seq]
+        for key in self.keys.values():
+            states = {self.rows[seq].state for seq in key.seqs if seq in self.rows}
+            key.may_be_gone |= self._older(key, "keys") and states <= {"delivered"}
 
     def _release_due(self):
         for row in self.rows.values():
