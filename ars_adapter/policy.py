@@ -9,8 +9,8 @@ from ars_adapter.errors import PolicyViolation
 from ars_adapter.settings import ResidentWindow
 from ars_adapter.tables import LOG_ENTRIES, MIRRORED, Row, Table
 
-P1, P2, P3, P4, P5, P6 = (
-    f"klappy://canon/constraints/ars-bounded-storage#P{number}" for number in range(1, 7)
+P1, P2, P3, P4, P5 = (
+    f"klappy://canon/constraints/ars-bounded-storage#P{number}" for number in range(1, 6)
 )
 
 MAX_ROW_BYTES = 64 * 1024

@@ -200,7 +200,7 @@ def test_a_restore_always_gives_a_whole_commit(tmp_path_factory):
     run_state_machine_as_test(
         lambda: Machine(tmp_path_factory.mktemp("machine"), seen),
         settings=settings(
-            max_examples=int(os.environ.get("MACHINE_EXAMPLES", 12)),
+            max_examples=12 * int(os.environ.get("SIMULATION_SCALE", "1")),
             stateful_step_count=16,
             derandomize=True,
             deadline=None,
