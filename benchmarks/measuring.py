@@ -1,5 +1,6 @@
 """What every benchmark shares: its inputs, its turns, and how a result is verified and reported."""
 
+import os
 import statistics
 import sys
 import tempfile
@@ -70,6 +71,7 @@ def in_turns(
     for turn in range(turns):
         print(f"{size} bytes: turn {turn + 1} of {turns}", file=sys.stderr, flush=True)
         for name, contender in contenders.items():
+            os.sync()  # or each would pay for writing back what the one before it left
             with tempfile.TemporaryDirectory(prefix="benchmark-", dir=folder) as scratch:
                 trial = Trial(Path(scratch), json_body(size), seconds)
                 standings[name].results.append(contender(trial))
