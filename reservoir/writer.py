@@ -37,6 +37,7 @@ class Writer:
         appends = list(map(type, requests)).count(Batch)
         try:
             if appends == len(requests) and not self._tally.failure:
+                # The main path, with no damage to look for.
                 outcomes, write = store.write(ingest.append, requests, draining=False)
             elif len(requests) == 1 and not appends and not _is_large(first):
                 outcomes, write = store.drain(self._run, requests)
