@@ -41,7 +41,7 @@ class Engine:
         self.tally = Tally()
         self.listeners = Listeners()
         self._options = options
-        self._closed = self._forked = False
+        self._forked = False
         with forks.no_fork():
             self.store = Store(file, options)
             self.writer = Writer(self.store, self.tally, self.listeners)
@@ -130,18 +130,18 @@ class Engine:
 
     def close(self) -> None:
         """Whatever is already waiting for the turn is answered first."""
-        if self._forked or self._closed:
+        if self._forked or self.store.closed:
             return
         with self.group.turn(-1):
-            if not self._closed:
-                self._closed, self._may_write = True, False
+            if not self.store.closed:
+                self._may_write = False
                 self.maintenance.stop()
                 self.store.close()
         self.listeners.notify()
 
     def pause_for_fork(self, stack: ExitStack, wait_seconds: float) -> bool:
         """Keep this process's threads out of SQLite. Returns whether the writer is idle."""
-        if self._closed or self._forked:
+        if self.store.closed or self._forked:
             return True
         try:
             stack.enter_context(self.group.turn(wait_seconds))
@@ -151,7 +151,7 @@ class Engine:
         return True
 
     def disown_after_fork(self, writer_was_idle: bool) -> None:
-        if not self._closed and not self._forked:
+        if not self.store.closed and not self._forked:
             self._forked, self._may_write = True, False
             readers, reading = self.store.readers.disown()
             idle = writer_was_idle and not reading
@@ -163,7 +163,7 @@ class Engine:
 
     def _check_open(self) -> None:
         self.check_not_forked()
-        if self._closed:
+        if self.store.closed:
             raise ReservoirClosed
 
     def _check_not_read_only(self) -> None:

@@ -6,7 +6,7 @@ import msgspec
 
 _skim = msgspec.json.Decoder(msgspec.Raw).decode
 _HALF_A_PAIR = re.compile(rb"\\ud[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..)\\ud[c-f]", re.I)
-_OFFSET = re.compile(r"\(byte (\d+)\)")
+BYTE_OFFSET = re.compile(r"\(byte (\d+)\)")
 
 
 def problem_with(record: bytes) -> str | None:
@@ -26,7 +26,7 @@ def problem_with(record: bytes) -> str | None:
         if _HALF_A_PAIR.search(record):
             return "escapes half of a surrogate pair, which is no character"
         cause = str(error).removeprefix("JSON is malformed: ")
-        if cause.startswith("invalid character") and (offset := _OFFSET.search(cause)):
+        if cause.startswith("invalid character") and (offset := BYTE_OFFSET.search(cause)):
             # Enough to recognize NaN, a comment or a code fence.
             cause += f" at {record[int(offset[1]) :][:12].decode(errors='replace')!r}"
         return f"is not one JSON value: {cause}"

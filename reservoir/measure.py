@@ -15,7 +15,7 @@ JSON = "application/json"
 BYTES = "application/octet-stream"
 
 # Headers and content types are sent on as they are, so they must not be able to end a line.
-_HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 
 Row = tuple[int, str | None, str, str | None, bytes]
@@ -107,7 +107,7 @@ def _headers_size(headers: Mapping[str, str]) -> int:
         raise _invalid("headers must map names to text")
     size = 0
     for name, value in headers.items():
-        if not isinstance(name, str) or not _HEADER_NAME.fullmatch(name):
+        if not isinstance(name, str) or not HEADER_NAME.fullmatch(name):
             raise _invalid(f"{name!r:.80} is not a valid header name")
         size += len(name) + _one_line(f"the header {name}", value)
     return size

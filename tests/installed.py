@@ -8,13 +8,10 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tests.ars.serving import ArsServer
 from tests.support.server import Server
 
 ROOT = Path(__file__).parents[1]
-
-
-class ArsServer(Server):
-    path_flag = "--data"
 
 
 def run(*command):
@@ -39,9 +36,9 @@ def use_reservoir(command):
 
 
 def use_ars(command):
-    with ArsServer("data", "--objects", "objects", command=[command]) as server:
+    with ArsServer("data", "objects", command=[command]) as server:
         item = {"id": "a", "title": "Installed", "provenance": {"actor": "test"}}
-        assert server.post("/v1/accounts/acme/tools/board_upsert", item).status == 200
+        assert server.call("board_upsert", **item).status == 200
         assert server.stop() == 0
     shutil.rmtree("data")
     where = ("--data", "data", "--objects", "objects", "--account", "acme")

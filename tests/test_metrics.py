@@ -23,11 +23,6 @@ def scrape(buffer):
     }
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "events.db"
-
-
 def test_gauges_and_counters_follow_what_happened(path):
     clock = FakeClock()
     limits = Limits(max_pending_rows=4, max_pending_bytes=100)

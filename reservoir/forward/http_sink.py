@@ -4,7 +4,6 @@ import asyncio
 import base64
 import hashlib
 import os
-import re
 import ssl
 import time
 from collections.abc import Collection, Mapping
@@ -13,14 +12,15 @@ from datetime import UTC
 from email.utils import parsedate_to_datetime
 
 import aiohttp
-import msgspec
 from multidict import CIMultiDict
 from yarl import URL
 
 from reservoir.errors import InvalidRequest
 from reservoir.events import Event
 from reservoir.forward.sink import Failure, Kind, Sink, presentable
+from reservoir.json_text import problem_with
 from reservoir.limits import MIB, checked_integer
+from reservoir.measure import HEADER_NAME
 from reservoir.signatures import sign, signing_key
 
 CONNECT_SECONDS = 10.0
@@ -36,7 +36,6 @@ _RESERVED = frozenset(
         *("upgrade", "accept-encoding", "idempotency-key"),
     }
 )
-_HEADER_NAME = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+")
 _LINE_BREAKS_TO_SPACES = bytes.maketrans(b"\r\n", b"  ")
 
 
@@ -129,13 +128,7 @@ class HttpSink(Sink):
         if self.batch_events == 1 or event.headers:
             return False
         media_type = event.content_type.partition(";")[0].strip().lower()
-        if not media_type.endswith(("/json", "+json")):
-            return False
-        try:
-            msgspec.json.decode(event.body.decode(), type=msgspec.Raw)
-        except (ValueError, RecursionError):
-            return False
-        return True
+        return media_type.endswith(("/json", "+json")) and problem_with(event.body) is None
 
     def _request(self, events: list[Event]) -> tuple[bytes, CIMultiDict[str]]:
         first = events[0]
@@ -226,7 +219,7 @@ def _checked_url(url: str) -> URL:
 
 def _checked_headers(headers: Mapping[str, str]) -> CIMultiDict[str]:
     for name, value in headers.items():
-        if not _HEADER_NAME.fullmatch(name):
+        if not HEADER_NAME.fullmatch(name):
             raise InvalidRequest("an outgoing header's name has a space, a colon or the like")
         if name.lower() in _RESERVED:
             raise InvalidRequest(f"the {name} header is the forwarder's to set")

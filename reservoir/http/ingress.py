@@ -15,9 +15,7 @@ from reservoir.http.messages import Accepted, BatchAccepted
 from reservoir.http.replies import json_reply
 from reservoir.http.settings import HttpSettings
 from reservoir.limits import MAX_INTEGER
-
-_JSON = "application/json"
-_BYTES = "application/octet-stream"
+from reservoir.measure import BYTES, JSON
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,9 +53,9 @@ class Ingress:
         try:
             key, headers = self._key(request), self._kept_headers(request)
             content_type = request.headers.get("Content-Type")
-            if content_type != _JSON:
+            if content_type != JSON:
                 content_type = _content_type(request)
-            if content_type == _JSON or records.is_json(content_type):
+            if content_type == JSON or records.is_json(content_type):
                 records.check_document(body)
         except ReservoirError as error:
             self._count_refusal(error)
@@ -74,13 +72,13 @@ class Ingress:
         except ReservoirError as error:
             self._count_refusal(error)
             raise
-        events = [NewEvent(each, None, _JSON, headers) for each in bodies] if headers else bodies
-        receipts = await self._buffer.append_many(events, key=key, content_type=_JSON)
+        events = [NewEvent(each, None, JSON, headers) for each in bodies] if headers else bodies
+        receipts = await self._buffer.append_many(events, key=key, content_type=JSON)
         first, last = receipts[0], receipts[-1]
         return json_reply(BatchAccepted(len(receipts), first.seq, last.seq, first.duplicate), 202)
 
     def _split(self, body: bytes, media_type: str) -> list[bytes]:
-        is_array = media_type == _JSON
+        is_array = media_type == JSON
         split = records.split_array if is_array else records.split_lines
         bodies = split(body, self._settings.max_batch_events)
         if not bodies:
@@ -132,9 +130,9 @@ class Ingress:
 
 
 def _content_type(request: web.Request) -> str:
-    sent = _header(request, "Content-Type") or _BYTES
+    sent = _header(request, "Content-Type") or BYTES
     # These two add nothing to an event's size, whatever their letter case.
-    return sent.lower() if sent.lower() in (_JSON, _BYTES) else sent
+    return sent.lower() if sent.lower() in (JSON, BYTES) else sent
 
 
 def _header(request: web.Request, name: str) -> str:

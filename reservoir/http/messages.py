@@ -8,7 +8,7 @@ from aiohttp import web
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from reservoir.errors import InvalidRequest
-from reservoir.events import Event
+from reservoir.events import Event, State
 from reservoir.http.records import wrong_encoding
 from reservoir.json_text import problem_with
 from reservoir.limits import MAX_INTEGER, MIB
@@ -18,7 +18,6 @@ MAX_REPLY_EVENTS = 1000
 MAX_REPLY_BYTES = 4 * MIB
 _YEAR_SECONDS = 365 * 86400
 
-State = Literal["pending", "replaying", "delivered", "dead_letter"]
 Positive = Annotated[int, Meta(ge=1, le=MAX_INTEGER)]
 Seqs = Annotated[list[Positive], Meta(max_length=10_000)]
 Limit = Annotated[Positive, Meta(description=f"A reply holds at most {MAX_REPLY_EVENTS} events.")]

@@ -10,13 +10,12 @@ from itertools import islice
 import msgspec
 
 from reservoir.errors import EventTooLarge, InvalidEvent
-from reservoir.json_text import problem_with
+from reservoir.json_text import BYTE_OFFSET, problem_with
 
 _skim_array = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
 _SPACE = b" \t\r\n"
 _LINE = re.compile(rb"[^ \t\r\n][^\n]*")
-_OFFSET = re.compile(r"\(byte (\d+)\)")
 _MANY_ELEMENTS = 100_000
 
 
@@ -62,7 +61,7 @@ def split_array(body: bytes, max_events: int) -> list[bytes]:
     text = body.removeprefix(codecs.BOM_UTF8)
     hint = "; send JSON Lines as Content-Type: application/x-ndjson"
     if problem := problem_with(text):
-        if offset := _OFFSET.search(problem):
+        if offset := BYTE_OFFSET.search(problem):
             problem += f", on line {text.count(10, 0, int(offset[1])) + 1}"
         raise _invalid(body, f"the body {problem}{hint if 'trailing char' in problem else ''}")
     if not text.lstrip(_SPACE).startswith(b"["):

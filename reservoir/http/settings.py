@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 from reservoir.errors import InvalidRequest
 from reservoir.limits import MIB, checked_integer, checked_seconds
+from reservoir.measure import HEADER_NAME
 from reservoir.signatures import signing_key
 
 _TOKEN = re.compile(r"[!-~]+")
 _HOST_NAME = re.compile(r"\*|[\w.-]+", re.ASCII)
-_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _CREDENTIAL = re.compile(r"authorization|cookie|token|secret|password|api-?key|-auth$", re.I)
 # Wrong once the event is stored, and harmful when a forwarder sends them on.
 _ABOUT_THE_REQUEST = re.compile(
@@ -91,7 +91,7 @@ def _names(setting: str, names: Sequence[str]) -> tuple[str, ...]:
 
 
 def _check_storable(setting: str, header: str) -> None:
-    if not _HEADER_NAME.fullmatch(header):
+    if not HEADER_NAME.fullmatch(header):
         raise InvalidRequest(f"{setting}: {header!r} is not a header name")
     if _CREDENTIAL.search(header):
         raise InvalidRequest(f"{setting}: {header} carries a credential, and none is ever stored")

@@ -12,7 +12,7 @@ import pytest
 
 from ars_adapter import ArsStore, restore
 from tests.ars.harness import Bucket
-from tests.support import FakeClock, free_port, program, unavailable
+from tests.support import free_port, program, unavailable
 
 
 @pytest.fixture(autouse=True)
@@ -21,11 +21,6 @@ def no_cloud_settings(monkeypatch):
     for name in list(os.environ):
         if name.upper().startswith(("AWS_", "ARS_")) or name.upper().endswith("_PROXY"):
             monkeypatch.delenv(name)
-
-
-@pytest.fixture
-def clock():
-    return FakeClock()
 
 
 @pytest.fixture

@@ -78,8 +78,8 @@ async def serving(data, objects, access=None, **settings):
 class ArsServer(Server):
     path_flag = "--data"
 
-    def __init__(self, data, objects, *flags, env=None):
-        super().__init__(data, "--objects", objects, *flags, env=env, command=COMMAND)
+    def __init__(self, data, objects, *flags, env=None, command=COMMAND):
+        super().__init__(data, "--objects", objects, *flags, env=env, command=command)
 
     def call(self, tool, headers=None, **arguments):
         return self.post(f"/v1/accounts/acme/tools/{tool}", arguments, headers)

@@ -5,17 +5,6 @@ import psutil
 import pytest
 
 from reservoir import Limits, Reservoir
-from tests.support import FakeClock
-
-
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "events.db"
-
-
-@pytest.fixture
-def clock():
-    return FakeClock()
 
 
 @pytest.fixture

@@ -13,11 +13,6 @@ from tests.support import FakeClock, free_port
 from tests.support.server import Server
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "events.db"
-
-
 def on_disk(buffer):
     snapshot = buffer.snapshot()
     return snapshot.database_bytes + snapshot.wal_bytes

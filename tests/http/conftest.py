@@ -7,18 +7,12 @@ import pytest
 from reservoir import AsyncReservoir, Limits
 from reservoir.http import HttpSettings, create_app, listen
 from tests.http.client import Client
-from tests.support import FakeClock
 
 
 @pytest.fixture
 async def stack():
     async with AsyncExitStack() as stack:
         yield stack
-
-
-@pytest.fixture
-def clock():
-    return FakeClock()
 
 
 @pytest.fixture
