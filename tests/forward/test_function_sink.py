@@ -8,7 +8,7 @@ from reservoir import InvalidRequest
 from reservoir.forward import BadEvent, Forwarder, Outage
 from reservoir.forward.function_sink import FunctionSink
 from reservoir.forward.sink import Kind
-from tests.forward.harness import dead_letters, drain, forwarding, numbered, until_figure
+from tests.forward.harness import dead_letters, drain, forwarding, metric, numbered, until_figure
 
 
 @pytest.fixture
@@ -70,6 +70,26 @@ async def test_each_exception_has_its_meaning(outcome_of, error, failure, is_asy
         raise error
 
     assert await outcome_of(coroutine if is_async else plain) == failure
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+async def test_a_cancellation_from_inside_the_function_is_a_failure_and_is_retried(
+    buffer, is_async
+):
+    calls = []
+
+    def plain(event):
+        calls.append(event.seq)
+        if len(calls) == 1:
+            raise asyncio.CancelledError
+
+    async def coroutine(event):
+        plain(event)
+
+    await buffer.append(b"x")
+    forwarder = await drain(buffer, coroutine if is_async else plain)
+    assert (calls, metric(forwarder, "failures_total", kind="failed")) == ([1, 1], 1)
+    assert await dead_letters(buffer) == {}
 
 
 async def test_a_plain_function_that_hangs_takes_one_thread_and_is_dead_lettered(buffer):
