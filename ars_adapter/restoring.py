@@ -24,7 +24,7 @@ from reservoir import Limits, Reader, ReservoirError
 
 log = logging.getLogger(__name__)
 
-_COMPANIONS = ("-shm", "-journal", "-headroom", "-headroom-wal", "-headroom-shm")
+_COMPANIONS = ("-shm", "-journal", "-headroom", "-headroom-wal", "-headroom-shm", "-peers")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,13 +1,15 @@
 """One open reservoir, as both facades use it: who may write, in what order, and what is counted."""
 
+import math
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Generator, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from reservoir import forks, report
+from reservoir.blocks import block
 from reservoir.commit import GroupCommit
 from reservoir.errors import (
     CapacityRefused,
@@ -16,6 +18,7 @@ from reservoir.errors import (
     ReservoirError,
     StorageFailed,
 )
+from reservoir.health import Health
 from reservoir.limits import Limits
 from reservoir.maintenance import Maintenance
 from reservoir.snapshot import Snapshot
@@ -44,9 +47,12 @@ class Engine:
         self._forked = False
         with forks.no_fork():
             self.store = Store(file, options)
-            self.writer = Writer(self.store, self.tally, self.listeners)
+            self.health = Health(self.store, self.tally)
+            self.writer = Writer(self.store, self.health, self.tally, self.listeners)
             self.group: GroupCommit[Request] = GroupCommit(self.writer.commit)
-            self.maintenance = Maintenance(self.store, self.tally, self.turn, self.writer.committed)
+            self.maintenance = Maintenance(
+                self.store, self.health, self.turn, self.writer.committed
+            )
             forks.watch(self)
         self._may_write = not options.read_only and self.store.settings.owner == options.owner
         try:
@@ -72,32 +78,31 @@ class Engine:
                 self.check_writable()  # which says why not
             return self.group.submit(requests)
         except ReservoirError as error:
-            return [self.writer.told(error, shuts=False) for _ in requests]
+            return [self.writer.told(error) for _ in requests]
 
-    @contextmanager
-    def turn(self, wait_seconds: float = BUSY_SECONDS) -> Iterator[None]:
+    @block
+    def turn(self, wait_seconds: float = BUSY_SECONDS) -> Generator[None, None, None]:
         """The writing connection to oneself."""
         self._check_open()
         with self.group.turn(wait_seconds):
             self._check_open()
             yield
 
-    @contextmanager
-    def view(self) -> Iterator[View]:
+    def view(self) -> AbstractContextManager[View]:
         self._check_open()
-        with self.store.read() as view:
-            yield view
+        return self.store.read()
 
     def look(self, work: Callable[[View], T]) -> T:
         try:
             with self.view() as view, translated():
                 return work(view)
         except StorageFailed as error:
-            self.tally.failed(error, shuts=error.reason == "storage_corrupt")
+            # A look that fails says nothing about appends, unless it has found damage.
+            (self.health if error.reason == "storage_corrupt" else self.tally).failed(error)
             raise
 
     def snapshot(self) -> Snapshot:
-        return self.look(lambda view: report.snapshot(view, self.store, self.tally))
+        return self.look(lambda view: report.snapshot(view, self.store, self.health, self.tally))
 
     def redrive(self, seqs: list[int] | None) -> int:
         if seqs is None:
@@ -130,18 +135,17 @@ class Engine:
 
     def close(self) -> None:
         """Whatever is already waiting for the turn is answered first."""
-        if self._forked or self.store.closed:
+        if self._forked:
             return
-        with self.group.turn(-1):
-            if not self.store.closed:
-                self._may_write = False
-                self.maintenance.stop()
-                self.store.close()
+        with self.group.turn(math.inf):
+            self._may_write = False
+            self.store.close()
+        self.maintenance.stop()
         self.listeners.notify()
 
     def pause_for_fork(self, stack: ExitStack, wait_seconds: float) -> bool:
         """Keep this process's threads out of SQLite. Returns whether the writer is idle."""
-        if self.store.closed or self._forked:
+        if self._forked:
             return True
         try:
             stack.enter_context(self.group.turn(wait_seconds))

@@ -32,6 +32,7 @@ class _Gate:
     def __init__(self) -> None:
         self.changed = threading.Condition()
         self.opening = 0
+        self.forking = False
         self.pauses = ExitStack()
         self.paused: list[tuple[Forkable, bool]] = []
 
@@ -45,6 +46,7 @@ _inherited: list[object] = []
 @contextmanager
 def no_fork() -> Iterator[None]:
     with _gate.changed:
+        _gate.changed.wait_for(lambda: not _gate.forking)
         _gate.opening += 1
     try:
         yield
@@ -81,6 +83,8 @@ def dispose(path: Path, connections: list[Database], *, idle: bool) -> None:
 
 def _before() -> None:
     _gate.changed.acquire()
+    _gate.changed.wait_for(lambda: not _gate.forking)
+    _gate.forking = True
     _gate.changed.wait_for(lambda: not _gate.opening)
     _gate.paused = [(each, each.pause_for_fork(_gate.pauses, _WAIT_SECONDS)) for each in _open]
 
@@ -88,6 +92,8 @@ def _before() -> None:
 def _in_parent() -> None:
     _gate.paused = []
     _gate.pauses.close()
+    _gate.forking = False
+    _gate.changed.notify_all()
     _gate.changed.release()
 
 

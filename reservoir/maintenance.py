@@ -1,43 +1,46 @@
 """Upkeep in bounded steps, and the thread that runs them for a program that never asks."""
 
 import logging
+import math
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 
-from reservoir import report
 from reservoir.errors import ReservoirClosed, StorageFailed
+from reservoir.health import Health
 from reservoir.storage import claims, keys, retention, space
 from reservoir.storage.database import BUSY_SECONDS
 from reservoir.storage.store import Store
 from reservoir.storage.work import Write
-from reservoir.tally import Tally
 
 log = logging.getLogger(__name__)
 
 INTERVAL_SECONDS = 1.0
-# In the background it gives way to other writers, and tries again next time.
-_BACKGROUND_WAIT_SECONDS = 0.25
+# While another process holds the write lock, the thread gives up the turn this often, so that it
+# holds up neither a close nor a fork. It keeps its place among the processes.
+_BACKGROUND_LOCK_SECONDS = 0.25
+
+Chore = Callable[[Write], bool]
 
 
 class Maintenance:
     def __init__(
         self,
         store: Store,
-        tally: Tally,
+        health: Health,
         turn: Callable[[float], AbstractContextManager[None]],
         committed: Callable[[Write], None],
     ) -> None:
         self._store = store
-        self._tally = tally
+        self._health = health
         self._turn = turn
         self._committed = committed
         self._stopped = threading.Event()
-        # A transaction each, so that appends get in between and each fits a full disk's WAL.
-        self._chores: list[Callable[[Write], bool]] = [
+        self._chores: list[Chore] = [
             self._take_stock,
             claims.release_due,
             retention.prune_delivered,
@@ -49,10 +52,10 @@ class Maintenance:
 
     def start(self, *, in_background: bool) -> None:
         try:
-            self._attempt(self._store.tend_files, BUSY_SECONDS)
-            self._attempt(self._store.secure_recovered, BUSY_SECONDS)
+            self._attempt(self._store.tend_files, in_background=False)
+            self._attempt(self._store.secure_recovered, in_background=False)
         except StorageFailed as error:
-            self._tally.failed(error)
+            self._health.failed(error)
             if error.reason not in ("storage_full", "storage_busy"):
                 raise
         if in_background:
@@ -65,44 +68,69 @@ class Maintenance:
         self._stopped.set()
 
     def step(self, *, in_background: bool = False) -> bool:
-        """Returns whether more is due. A chore that fails does not hold up the others."""
-        wait_seconds = _BACKGROUND_WAIT_SECONDS if in_background else BUSY_SECONDS
-        jobs: list[Callable[[], bool | None]] = [partial(self._commit, c) for c in self._chores]
-        jobs.append(self._store.tend_files)
+        """One pass over every chore. Returns whether more is due.
+
+        A chore that fails does not hold up the others.
+        """
+        chores = deque(self._chores)
         more = False
         failure: StorageFailed | None = None
-        for job in jobs:
+        for _ in range(len(chores) + 1):
+            job = partial(self._commit, chores) if chores else self._store.tend_files
+            is_last = not chores
             try:
-                more |= bool(self._attempt(job, wait_seconds))
+                more |= bool(self._attempt(job, in_background=in_background))
             except StorageFailed as error:
-                if error.reason == "storage_busy":
-                    if in_background:
-                        return False
-                    failure = error
-                    break
                 failure = failure if failure and error.reason != "storage_corrupt" else error
+                is_last |= error.reason == "storage_busy"
+            if is_last:
+                break
+            chores.popleft()
         if failure:
-            self._tally.failed(failure)
-        with self._store.read() as view:
-            available = self._store.headroom.disk().available
-            self._tally.log_posture(report.posture(view, available, self._tally))
+            self._health.failed(failure)
+        else:
+            self._store.peers.note_maintenance(self._store.now())
+        self._health.review()
         if failure:
             raise failure
         return more
 
-    def _attempt(self, job: Callable[[], bool | None], wait_seconds: float) -> bool | None:
-        with self._turn(wait_seconds), self._store.db.impatient(wait_seconds):
-            return job()
+    def _attempt(self, job: Callable[[], bool | None], *, in_background: bool) -> bool | None:
+        if not in_background:
+            with self._turn(BUSY_SECONDS):
+                return job()
+        # The thread never gives up, since turns go in order of arrival and its own must come.
+        while True:
+            try:
+                with self._turn(math.inf), self._store.db.impatient(_BACKGROUND_LOCK_SECONDS):
+                    return job()
+            except StorageFailed as error:
+                if error.reason != "storage_busy":
+                    raise
+                self._health.damage()
 
-    def _commit(self, chore: Callable[[Write], bool]) -> bool:
-        more, write = self._store.drain(chore)
+    def _commit(self, chores: deque[Chore]) -> bool:
+        """Run chores until one changes something. The last that ran is left at the front.
+
+        So an idle pass waits for the write lock once, appends get in between the chores that have
+        work, and what each writes fits a full disk's WAL.
+        """
+
+        def run(write: Write) -> bool:
+            more = chores[0](write)
+            while len(chores) > 1 and not self._store.has_changes(write):
+                chores.popleft()
+                more |= chores[0](write)
+            return more
+
+        more, write = self._store.drain(run)
         self._committed(write)
         return more
 
     def _take_stock(self, write: Write) -> bool:
         """Move the latches, and after a failure write something to see if storage works again."""
         write.relatch()
-        write.changed = self._tally.failure is not None and not self._tally.damage
+        write.changed = self._health.failure is not None and not self._health.damage()
         return False
 
 

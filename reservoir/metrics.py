@@ -58,6 +58,7 @@ _GAUGES = {
     "disk_to_free_bytes": _Gauge("Space to free before a tripped reserve reopens."),
     "headroom_intact": _Gauge("1 while the space set aside for draining a full disk is held."),
     "ledger_repairs": _Gauge("Times that the stored totals disagreed with a recount."),
+    "maintenance_age_seconds": _Gauge("Time since the last whole pass of maintenance.", math.inf),
     "max_event_bytes": _Gauge("Limit on one event's size.", math.inf),
     "max_pending_rows": _Gauge("Limit on events pending or replaying.", math.inf),
     "max_pending_bytes": _Gauge("Limit on the size of events pending or replaying.", math.inf),

@@ -1,7 +1,7 @@
 """The snapshot, from the ledger, a few index lookups and the sizes of two files."""
 
 from reservoir import admission
-from reservoir.errors import ReservoirError
+from reservoir.health import Health
 from reservoir.limits import resume_bytes
 from reservoir.snapshot import Snapshot
 from reservoir.storage import backlog, keys
@@ -11,17 +11,10 @@ from reservoir.storage.work import View
 from reservoir.tally import Tally
 
 
-def posture(view: View, available: int | None, tally: Tally) -> ReservoirError | None:
-    """What the smallest event would be told."""
-    limits = view.settings.limits
-    admission.relatch(limits, view.ledger, available)
-    return tally.damage or admission.refusal(limits, view.ledger, available, 1, 1) or tally.failure
-
-
-def snapshot(view: View, store: Store, tally: Tally) -> Snapshot:
+def snapshot(view: View, store: Store, health: Health, tally: Tally) -> Snapshot:
     ledger, limits = view.ledger, view.settings.limits
     available, total = store.headroom.disk()
-    refusal = posture(view, available, tally)
+    refusal = health.posture(view, available)
     oldest_seconds = backlog.oldest_pending_seconds(view)
     return Snapshot(
         admitting=refusal is None,
@@ -53,6 +46,7 @@ def snapshot(view: View, store: Store, tally: Tally) -> Snapshot:
         disk_to_free_bytes=_to_free(view, store, available),
         headroom_intact=not ledger.headroom_spent,
         ledger_repairs=ledger.repairs,
+        maintenance_age_seconds=store.peers.seconds_since_maintenance(view.now),
         **tally.figures(),
     )
 

@@ -46,6 +46,8 @@ class Snapshot:
     disk_to_free_bytes: int
     headroom_intact: bool
     ledger_repairs: int
+    # Since any process last finished a whole pass of maintenance; None if none is known to have.
+    maintenance_age_seconds: float | None = None
 
     # The rest counts what this process has seen since it opened the file.
     events_accepted: int

@@ -1,18 +1,21 @@
 """A caller's own tables and its events, in one commit."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from copy import copy
 from typing import TypeVar
 
+import apsw
+
 from reservoir import admission, measure, operations
+from reservoir.blocks import block
 from reservoir.engine import Engine
 from reservoir.errors import InvalidRequest, ReservoirError, StorageFailed
 from reservoir.events import Receipt
 from reservoir.measure import Batch
 from reservoir.operations import Claimed
 from reservoir.storage import ingest
-from reservoir.storage.faults import FAULTS, failure, translated
+from reservoir.storage.faults import failure
 from reservoir.storage.guest import Params, Rows
 from reservoir.storage.work import View, Write
 
@@ -52,6 +55,7 @@ class Transaction(Reader):
         self._allowance = admission.Allowance() if draining else None
         self._doom: ReservoirError | None = None
         self._refusal: ReservoirError | None = None
+        self._wanted = (0, 0)  # the rows and bytes that the whole block needed, when refused
 
     def append(
         self,
@@ -75,16 +79,26 @@ class Transaction(Reader):
     def _append(self, measured: Callable[[], Batch]) -> list[Receipt]:
         try:
             batch = measured()
-            if damage := self._engine.tally.damage:
+            if damage := self._engine.health.damage():
                 raise copy(damage)
             (outcome,) = self._use(lambda: ingest.append(self._write, [batch], self._allowance))
             if isinstance(outcome, ReservoirError):
-                self._refusal = outcome
+                self._remember(outcome, batch)
                 raise outcome
         except ReservoirError as error:
             self._engine.tally.refused(error)
             raise
         return outcome
+
+    def _remember(self, refusal: ReservoirError, batch: Batch) -> None:
+        if refusal.retryable:
+            now, before = self._write.ledger, self._write.stored_ledger
+            self._refusal = refusal
+            self._wanted = (
+                max(now.pending_rows - before.pending_rows + len(batch.sizes), 0),
+                max(now.pending_bytes - before.pending_bytes + sum(batch.sizes), 0),
+            )
+            self._engine.writer.refused(refusal)
 
     def _use(self, action: Callable[[], T]) -> T:
         """A caller may catch a refusal and go on. After any other failure, nothing may commit."""
@@ -92,7 +106,7 @@ class Transaction(Reader):
             raise copy(self._doom)
         try:
             return super()._use(action)
-        except FAULTS as error:
+        except apsw.Error as error:
             self._doom = failure(error)
             raise self._doom from error
         except ReservoirError as error:
@@ -115,10 +129,12 @@ class Transaction(Reader):
         full = admission.no_room(write.ledger, write.available, 0)
         if full and changed and not self._allowance:
             raise full
+        if write.accepted and (damage := self._engine.health.damage()):
+            raise copy(damage)
 
 
-@contextmanager
-def read(engine: Engine) -> Iterator[Reader]:
+@block
+def read(engine: Engine) -> Generator[Reader, None, None]:
     with engine.view() as view:
         reader = Reader(engine, view)
         try:
@@ -127,8 +143,8 @@ def read(engine: Engine) -> Iterator[Reader]:
             reader._ended = True
 
 
-@contextmanager
-def transaction(engine: Engine, *, draining: bool) -> Iterator[Transaction]:
+@block
+def transaction(engine: Engine, *, draining: bool) -> Generator[Transaction, None, None]:
     engine.check_writable()
     store = engine.store
     tx: Transaction | None = None
@@ -156,8 +172,10 @@ def transaction(engine: Engine, *, draining: bool) -> Iterator[Transaction]:
 @contextmanager
 def _counted(engine: Engine, draining: bool) -> Iterator[None]:
     try:
-        with translated():
+        try:
             yield
+        except apsw.Error as error:
+            raise failure(error) from error
     except StorageFailed as error:
         engine.store.rollback()
         _failed(engine, error, draining)
@@ -165,7 +183,7 @@ def _counted(engine: Engine, draining: bool) -> Iterator[None]:
 
 
 def _failed(engine: Engine, error: StorageFailed, draining: bool) -> None:
-    engine.tally.failed(error)
+    engine.health.failed(error)
     if draining and error.reason == "storage_full":
         engine.store.give_way()  # the block cannot be run again here, but its caller can
 
@@ -173,9 +191,8 @@ def _failed(engine: Engine, error: StorageFailed, draining: bool) -> None:
 def _after_rollback(engine: Engine, tx: Transaction, draining: bool) -> None:
     if isinstance(tx._doom, StorageFailed):
         _failed(engine, tx._doom, draining)
-    elif isinstance(refusal := tx._refusal, StorageFailed):
-        engine.tally.failed(refusal, shuts=False)
-    elif refusal:
+    elif refusal := tx._refusal:
+        engine.store.peers.note_refusal(tx._write.now, *tx._wanted)
 
         def latch(write: Write) -> None:
             write.relatch()

@@ -5,7 +5,14 @@ from copy import copy
 from itertools import groupby
 from typing import Any
 
-from reservoir.errors import LeaseLost, ReservoirClosed, ReservoirError, StorageFailed
+from reservoir.errors import (
+    CapacityRefused,
+    LeaseLost,
+    ReservoirClosed,
+    ReservoirError,
+    StorageFailed,
+)
+from reservoir.health import Health
 from reservoir.measure import Batch
 from reservoir.storage import ingest
 from reservoir.storage.claims import Settling
@@ -19,13 +26,15 @@ Request = Batch | Callable[[Write], Any]
 
 # Trying the members of a group one by one would only repeat the wait, or risk a second copy.
 _SHARED_FATES = ("storage_busy", "outcome_unknown")
+_NO_ROOM = (CapacityRefused, StorageFailed)
 
 
 class Writer:
     """For whoever has the turn."""
 
-    def __init__(self, store: Store, tally: Tally, listeners: Listeners) -> None:
+    def __init__(self, store: Store, health: Health, tally: Tally, listeners: Listeners) -> None:
         self._store = store
+        self._health = health
         self._tally = tally
         self._listeners = listeners
 
@@ -36,14 +45,15 @@ class Writer:
             return [ReservoirClosed() for _ in requests]
         appends = list(map(type, requests)).count(Batch)
         try:
-            if appends == len(requests) and not self._tally.failure:
-                # The main path, with no damage to look for.
+            if appends == len(requests) and not self._health.damage():
                 outcomes, write = store.write(ingest.append, requests, draining=False)
             elif len(requests) == 1 and not appends and not _is_large(first):
                 outcomes, write = store.drain(self._run, requests)
             else:
                 outcomes, write = store.write(self._run, requests, draining=appends < len(requests))
         except Exception as error:
+            if store.commit_has_begun and not isinstance(error, ReservoirError):
+                raise  # a caller's interrupt: the group may be on disk, and must not be tried again
             reason = getattr(error, "reason", None)
             if len(requests) > 1 and reason not in _SHARED_FATES:
                 return [self.commit((request,))[0] for request in requests]
@@ -51,20 +61,28 @@ class Writer:
                 return [self._in_parts(first)]
             return [self.told(error) for _ in requests]
         self.committed(write)
-        for outcome in outcomes:
-            if type(outcome) is StorageFailed:
-                self._tally.failed(outcome, shuts=False)
+        for request, outcome in zip(requests, outcomes, strict=True):
+            if isinstance(outcome, _NO_ROOM) and type(request) is Batch:
+                self.refused(outcome)
         return outcomes
 
     def committed(self, write: Write) -> None:
         self._tally.committed(write)
         if write.changed:
+            if self._health.failure:
+                self._health.recovered()
             self._listeners.notify()
 
-    def told(self, error: Exception, *, shuts: bool = True) -> Exception:
+    def refused(self, refusal: ReservoirError) -> None:
+        """Admission has said that there is no room now."""
+        if isinstance(refusal, StorageFailed):
+            self._tally.failed(refusal)
+        self._health.refused(refusal)
+
+    def told(self, error: Exception) -> Exception:
         """Count a failure, and give its caller a copy of its own to raise."""
         if isinstance(error, StorageFailed):
-            self._tally.failed(error, shuts=shuts)
+            self._health.failed(error)
         if not isinstance(error, ReservoirError):
             return error
         told = copy(error)
@@ -76,7 +94,7 @@ class Writer:
         for kind, alike in groupby(requests, type):
             if kind is not Batch:
                 outcomes += [_outcome(work, write) for work in alike]
-            elif damage := self._tally.damage:
+            elif damage := self._health.damage():
                 outcomes += [copy(damage) for _ in alike]
             else:
                 outcomes += ingest.append(write, list(alike))

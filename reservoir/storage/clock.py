@@ -32,6 +32,10 @@ class ReservoirTime:
             return ledger.time
         return now
 
+    def estimate(self) -> float:
+        """Without a look at the ledger, so another process may be slightly ahead."""
+        return self._clock.monotonic() + self._offset
+
     def stamp(self, ledger: Ledger) -> None:
         """Call after `now` has seen this ledger."""
         ledger.wall_time, ledger.monotonic_time = self._clock.time(), self._clock.monotonic()

@@ -2,16 +2,19 @@
 
 import logging
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
 import apsw
 import msgspec
 
+from reservoir.blocks import block
+from reservoir.errors import StorageFailed
 from reservoir.limits import MIB
 from reservoir.storage import faults, guest
+from reservoir.storage.peers import Peers
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +27,7 @@ CHECKPOINT_PAGES = MIB // PAGE_BYTES
 _MAX_PAGES = 0xFFFFFFFE
 # Readers, or other writers, can keep the WAL from ever starting over. Past this, wait for them.
 _RESTART_PAGES = 8 * CHECKPOINT_PAGES
-_RESTART_WAIT_SECONDS = 0.05
+_RESTART_WAIT_MS = 50
 _RESTART_REST_SECONDS = 1.0
 
 
@@ -36,9 +39,10 @@ class Database(apsw.Connection):
         super().__init__(str(path), flags=flags, statementcachesize=400)
         self.guard = guest.Guard()
         self.authorizer = self.guard.authorize
+        self.peers = Peers(path)
         self.wait_for_locks(BUSY_SECONDS)
         self.commit_seconds = 0.0
-        self._max_pages = _MAX_PAGES
+        self._max_pages: int | None = _MAX_PAGES
         self._wal_pages = 0
         self._next_restart = 0.0
         self._checkpoints_fail = False
@@ -56,12 +60,12 @@ class Database(apsw.Connection):
         self.set_wal_hook(Database._committed)
 
     def wait_for_locks(self, seconds: float) -> None:
-        self._busy_seconds = seconds
-        self.set_busy_timeout(round(seconds * 1000))
+        self._busy_ms = round(seconds * 1000)
+        self.set_busy_timeout(self._busy_ms)
 
     @contextmanager
     def impatient(self, seconds: float) -> Iterator[None]:
-        usual = self._busy_seconds
+        usual = self._busy_ms / 1000
         self.wait_for_locks(min(seconds, usual))
         try:
             yield
@@ -83,9 +87,10 @@ class Database(apsw.Connection):
 
     def begin(self, max_bytes: int | None = None) -> None:
         """With `max_bytes`, what would grow the database past that fails as on a full disk."""
-        self.execute("BEGIN IMMEDIATE")
+        self._take_write_lock()
         max_pages = _MAX_PAGES if max_bytes is None else max_bytes // PAGE_BYTES
         if max_pages != self._max_pages:
+            self._max_pages = None  # in case an interrupt hides whether the pragma ran
             self.pragma("max_page_count", max_pages)
             self._max_pages = max_pages
 
@@ -103,12 +108,13 @@ class Database(apsw.Connection):
         return version
 
     def rollback(self) -> None:
+        self.guard.stand_down()
         # After a full disk or an I/O error, SQLite may already have done it.
         if self.in_transaction:
             self.execute("ROLLBACK")
 
-    @contextmanager
-    def transaction(self) -> Iterator[None]:
+    @block
+    def transaction(self) -> Generator[None, None, None]:
         try:
             self.begin()
             yield
@@ -125,14 +131,38 @@ class Database(apsw.Connection):
         """Copy the WAL into the database. Returns whether the WAL can now start over."""
         self._wal_pages = 0
         mode = apsw.SQLITE_CHECKPOINT_RESTART if restart else apsw.SQLITE_CHECKPOINT_PASSIVE
-        with suppress(apsw.BusyError), self.impatient(_RESTART_WAIT_SECONDS):
+        try:
+            self.set_busy_timeout(_RESTART_WAIT_MS)
             written, copied = self.wal_checkpoint("main", mode)
-            return written == copied
-        return False
+        except apsw.BusyError:
+            return False
+        finally:
+            self.set_busy_timeout(self._busy_ms)
+        return written == copied
 
     def leave_files_on_close(self) -> None:
         """The last connection to close would otherwise checkpoint, and delete the WAL."""
         self.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
+
+    def _take_write_lock(self) -> None:
+        """In turn with other processes. SQLite's own waiting favours whoever wrote last."""
+        deadline = time.monotonic() + self._busy_ms / 1000
+        try:
+            self.set_busy_timeout(0)
+            while not (self.peers.may_take_lock() and self._try_to_begin()):
+                if time.monotonic() >= deadline:
+                    raise StorageFailed("storage_busy", "another connection holds the write lock")
+                self.peers.wait_for_lock()
+            self.peers.took_lock()
+        finally:
+            self.set_busy_timeout(self._busy_ms)
+
+    def _try_to_begin(self) -> bool:
+        try:
+            self.execute("BEGIN IMMEDIATE")
+        except apsw.BusyError:
+            return False
+        return True
 
     @staticmethod
     def _committed(connection: Any, name: str, wal_pages: int) -> int:

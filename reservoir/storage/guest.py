@@ -84,6 +84,10 @@ class Guard:
         self._watching = False
         self._defined_tables = False
 
+    def stand_down(self) -> None:
+        """An interrupt may have kept `execute` from doing so."""
+        self._watching = False
+
     def check_foreign_keys(self, db: apsw.Connection) -> None:
         """Call before a commit. The authorizer is not shown what a new table refers to."""
         defined_tables, self._defined_tables = self._defined_tables, False

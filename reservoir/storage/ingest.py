@@ -22,6 +22,7 @@ def append(
 ) -> Outcomes:
     """Each batch gets its receipts or its own refusal, as if it had come alone."""
     write.relatch()
+    _forget_refusals_that_now_fit(write)
     rows: list[Row] = []
     sizes: list[int] = []
     for batch in batches:
@@ -61,6 +62,8 @@ def _one_by_one(
         sizes = [row[0] for row in rows] if batch.keys else batch.sizes
         if sizes and (refusal := _refusal(write, sizes, allowance)):
             admission.latch(write.settings.limits, write.ledger, refusal)
+            if refusal.retryable:
+                write.db.peers.note_refusal(write.now, len(sizes), sum(sizes))
             outcomes.append(refusal)
             continue
         _count(write, sizes)
@@ -85,6 +88,14 @@ def _refusal(
     if refusal and allowance and refusal.reason != "event_too_large":
         return None if allowance.take(limits, ledger, rows, size) else refusal
     return refusal
+
+
+def _forget_refusals_that_now_fit(write: Write) -> None:
+    """Before usage rises again, or the posture would go back to a refusal that is over."""
+    if refused := write.db.peers.refused(write.now):
+        limits = write.settings.limits
+        if not admission.refusal(limits, write.ledger, write.unpromised(), *refused):
+            write.db.peers.forget_refusals()
 
 
 def _count(write: Write, sizes: list[int]) -> None:

@@ -1,75 +1,112 @@
-"""Connections for looking, so that a look never waits for a write, nor a write for a look."""
+"""Connections for looking, so that a look never waits for a write, nor a write for a look.
+
+There is no lock here for an interrupt to leave held. Each side changes its own state first and then
+reads the other's, so of a loan and a pause (or a return and a close), at least one sees the other.
+"""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from reservoir.blocks import block
 from reservoir.errors import ReservoirClosed
 from reservoir.storage.database import Database
 from reservoir.storage.faults import translated
 
 _MAX_IDLE = 4
+_POLL_SECONDS = 0.001
+
+
+class _Loan:
+    def __init__(self) -> None:
+        self.thread = threading.get_ident()
+        self.db: Database | None = None
 
 
 class Readers:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._idle: list[Database] = []
-        self._lent: set[Database] = set()
-        self._closed = False
-        self._changed = threading.Condition()
+        self._loans: set[_Loan] = set()
+        self._closed = self._paused = False
 
-    @contextmanager
-    def lend(self) -> Iterator[Database]:
+    @block
+    def lend(self) -> Generator[Database, None, None]:
         """A connection in a transaction, which sees the file as its first read finds it."""
-        with self._changed, translated():
-            if self._closed:
-                raise ReservoirClosed
-            db = self._idle.pop() if self._idle else self._connect()
-            self._lent.add(db)
+        loan = _Loan()
         try:
-            with translated():
-                db.execute("BEGIN")
-            yield db
-        finally:
-            with self._changed, translated():
-                if db in self._lent:  # or else this is a forked child, and it is the parent's
-                    self._take_back(db)
+            yield self._begin(loan)
+            self._end(loan)
+        except BaseException:
+            self._end(loan)
+            raise
 
     def close(self) -> None:
         """Those on loan are closed as they come back."""
-        with self._changed:
-            self._closed = True
-            while self._idle:
-                self._idle.pop().close()
+        self._closed = True
+        self._close_idle(keep=0)
 
     @contextmanager
     def paused(self, wait_seconds: float) -> Iterator[None]:
-        """Lend nothing, having waited for what is on loan."""
-        with self._changed:
-            self._changed.wait_for(lambda: not self._lent, wait_seconds)
+        """Lend nothing, having waited for what other threads have on loan."""
+        deadline, this_thread = time.monotonic() + wait_seconds, {threading.get_ident()}
+        try:
+            self._paused = True
+            while self._borrowers() - this_thread and time.monotonic() < deadline:
+                time.sleep(_POLL_SECONDS)
             yield
+        finally:
+            self._paused = False
 
     def disown(self) -> tuple[list[Database], bool]:
         """In a forked child: every connection, and whether any was in use."""
-        found, in_use = [*self._idle, *self._lent], bool(self._lent)
-        self._idle, self._lent, self._closed = [], set(), True
-        self._changed = threading.Condition()
-        return found, in_use
+        lent = [loan.db for loan in self._loans if loan.db is not None]
+        found = [*self._idle, *lent]
+        self._idle, self._loans, self._closed, self._paused = [], set(), True, False
+        return found, bool(lent)
 
-    def _connect(self) -> Database:
-        db = Database(self._path)
-        # Whether the files may go is for the store's own connection to decide.
-        db.leave_files_on_close()
-        db.prepare_to_read()
-        return db
+    def _begin(self, loan: _Loan) -> Database:
+        self._loans.add(loan)
+        while self._paused:
+            self._loans.discard(loan)
+            # The pause is waiting for this thread's earlier loan, so it must not wait in turn.
+            holds_another = loan.thread in self._borrowers()
+            time.sleep(_POLL_SECONDS)
+            self._loans.add(loan)
+            if holds_another:
+                break
+        if self._closed:
+            raise ReservoirClosed
+        with translated():
+            try:
+                loan.db = self._idle.pop()
+            except IndexError:
+                loan.db = Database(self._path)
+                # Whether the files may go is for the store's own connection to decide.
+                loan.db.leave_files_on_close()
+                loan.db.prepare_to_read()
+            loan.db.execute("BEGIN")
+        return loan.db
 
-    def _take_back(self, db: Database) -> None:
-        self._lent.remove(db)
-        self._changed.notify_all()
-        if self._closed or len(self._idle) >= _MAX_IDLE:
-            db.close()
-        else:
-            db.rollback()
-            self._idle.append(db)
+    def _end(self, loan: _Loan) -> None:
+        """Can be repeated. In a forked child the loan is the parent's, and is left alone."""
+        if loan not in self._loans:
+            return
+        with translated():
+            # One that never began its transaction may be only half prepared.
+            if (db := loan.db) is not None and db.in_transaction:
+                db.rollback()
+                loan.db = None
+                self._idle.append(db)
+            self._close_idle(keep=0 if self._closed else _MAX_IDLE)
+        self._loans.discard(loan)
+
+    def _borrowers(self) -> set[int]:
+        return {loan.thread for loan in self._loans.copy()}
+
+    def _close_idle(self, keep: int) -> None:
+        with suppress(IndexError):  # another thread took the last one
+            while len(self._idle) > keep:
+                self._idle.pop().close()

@@ -1,19 +1,20 @@
 """The open file: transactions that carry the ledger, and give up headroom to drain."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator
 from pathlib import Path
 from random import Random
 from typing import TypeVar, TypeVarTuple
 
+import apsw
 from msgspec.structs import replace
 
 from reservoir import admission
+from reservoir.blocks import block
 from reservoir.errors import ReservoirError, StorageFailed
 from reservoir.storage import ledger, opening, space
 from reservoir.storage.clock import ReservoirTime
-from reservoir.storage.faults import FAULTS, failure, translated
+from reservoir.storage.faults import failure, translated
 from reservoir.storage.headroom import Headroom
 from reservoir.storage.opening import Options
 from reservoir.storage.readers import Readers
@@ -33,12 +34,16 @@ class Store:
         self.headroom = Headroom(path)
         self.readers = Readers(path)
         self.db = opening.connect(path, self.headroom, options)
+        self.peers = self.db.peers
+        self.read_only = options.read_only
         self.closed = False
+        self.commit_has_begun = False  # in the latest transaction, which may then be on disk
         self._options = options
         self._random = Random()
         self._left: tuple[int, ledger.Ledger] | None = None  # by the last commit here
         try:
             with translated():
+                self.peers.attach(writable=not self.read_only)
                 stored = ledger.load(self.db)
                 self._time = ReservoirTime(options.clock, stored)
                 self.settings = ledger.decode_settings(stored.settings)
@@ -52,8 +57,13 @@ class Store:
             self.db.close()
             raise
 
-    @contextmanager
-    def read(self) -> Iterator[View]:
+    def now(self) -> float:
+        return self._time.estimate()
+
+    @block
+    def read(self) -> Generator[View, None, None]:
+        if self.read_only:
+            self.peers.attach(writable=False)  # a writer may have made the file since
         with self.readers.lend() as db:
             with translated():
                 stored = ledger.load(db)
@@ -61,12 +71,16 @@ class Store:
             yield View(db, stored, settings, self._time.now(stored), self._options.clock.time())
 
     def write(self, work: Callable[[Write, *Ts], T], *args: *Ts, draining: bool) -> tuple[T, Write]:
-        """Run `work` and commit it, or raise with nothing changed."""
+        """Run `work` and commit it. Only SQLite's errors become `StorageFailed` here.
+
+        That error says that nothing was stored. An OSError at this point comes from a caller's
+        signal handler, and may have come just after the commit.
+        """
         try:
             write = self.begin(draining=draining)
             result = work(write, *args)
             self.commit(write)
-        except FAULTS as error:
+        except apsw.Error as error:
             raise failure(error) from error
         finally:
             if self.db.in_transaction:
@@ -83,10 +97,11 @@ class Store:
                     raise
 
     def begin(self, *, draining: bool) -> Write:
+        self.commit_has_begun = False
+        if self.db.in_transaction:  # an interrupt cut the last rollback short
+            self.rollback()
         available = self.headroom.disk().available
-        if draining and admission.is_short(available):
-            space.make_room(self.db, self.headroom, self.path)
-        self.db.begin(space.largest_database(self.path, available) if draining else None)
+        self.db.begin(self._prepare_to_drain(available) if draining else None)
         # The version changes with any commit, by any connection.
         if self._left and self._left[0] == self.db.data_version():
             stored = self._left[1]
@@ -110,17 +125,24 @@ class Store:
 
     def commit(self, write: Write) -> None:
         """A transaction that changed nothing, as a refusal does, writes and syncs nothing."""
-        if write.ledger != write.stored_ledger or self.db.total_changes() != write.changes_before:
+        if self.has_changes(write):
             write.changed = True
-        if write.changed:
             self._time.stamp(write.ledger)
             ledger.save(self.db, write.ledger)
+        self.commit_has_begun = True
         self._left = self.db.commit(), write.ledger
+
+    def has_changes(self, write: Write) -> bool:
+        return (
+            write.changed
+            or write.ledger != write.stored_ledger
+            or self.db.total_changes() != write.changes_before
+        )
 
     def rollback(self) -> None:
         try:
             self.db.rollback()
-        except FAULTS as error:
+        except apsw.Error as error:
             raise failure(error) from error
 
     def give_way(self) -> bool:
@@ -128,13 +150,18 @@ class Store:
         with translated():
             return space.give_way(self.db, self.headroom, self.path)
 
-    def tend_files(self) -> None:
-        """Checkpoint, trim the WAL, and restore the headroom if there is room for it."""
+    def check_files(self) -> None:
+        """For any thread. SQLite would go on committing to a file that no restart could find."""
         with translated():
-            if self._find_inodes() != self._inodes:
-                # SQLite would go on committing to a file that no restart could find.
+            if self._find_inodes() != self._inodes and not self.closed:
                 detail = f"{self.path} or its -wal file was deleted or replaced while in use"
                 raise StorageFailed("storage_corrupt", detail)
+
+    def tend_files(self) -> None:
+        """Checkpoint, trim the WAL, and restore the headroom if there is room for it."""
+        self.check_files()
+        self.peers.attach(writable=True)
+        with translated():
             space.checkpoint(self.db, self.headroom, self.path)
             space.trim_wal(self.db, self.headroom)
             space.restore_headroom(self.db, self.headroom)
@@ -150,14 +177,23 @@ class Store:
                 self.db.touch()
 
     def close(self) -> None:
+        """Can be repeated, to finish a close that was interrupted."""
         self.closed = True
+        self.peers.detach()
         with translated():
             self.readers.close()
             try:
-                if self.headroom.lacks_standbys():
+                if self.db and self.headroom.lacks_standbys():
                     self.db.leave_files_on_close()  # the next start may find no room for another
             finally:
                 self.db.close()
+
+    def _prepare_to_drain(self, available: int | None) -> int | None:
+        """Returns how large the commit may leave the database."""
+        with translated():
+            if admission.is_short(available):
+                space.make_room(self.db, self.headroom, self.path)
+            return space.largest_database(self.path, available)
 
     def _apply_options(self) -> None:
         options, owner = self._options, self.settings.owner

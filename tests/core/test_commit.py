@@ -12,7 +12,7 @@ from tests.support.server import wait_for
 
 
 def waiting(group, count):
-    wait_for(lambda: len(group._waiting) == count, "the callers to queue")
+    wait_for(lambda: len(group._line) == count + 1, "the callers to queue")
 
 
 def test_ctrl_c_in_a_caller_whose_request_is_being_committed_costs_no_other_its_outcome():
@@ -29,7 +29,7 @@ def test_ctrl_c_in_a_caller_whose_request_is_being_committed_costs_no_other_its_
             waiting(group, 3)
 
     def submit_as(number, request):
-        wait_for(lambda: group._holder, "the turn to be held")
+        wait_for(lambda: group._line, "the turn to be held")
         waiting(group, number)
         return group.submit([request])
 
@@ -37,7 +37,7 @@ def test_ctrl_c_in_a_caller_whose_request_is_being_committed_costs_no_other_its_
     with ThreadPoolExecutor() as threads:
         threads.submit(hold_until_all_wait)
         others = [threads.submit(submit_as, 0, "leader"), threads.submit(submit_as, 2, "last")]
-        wait_for(lambda: group._waiting, "the leader to queue")
+        wait_for(lambda: len(group._line) > 1, "the leader to queue")
         with pytest.raises(KeyboardInterrupt):
             group.submit(["main"])
         interrupted.set()
