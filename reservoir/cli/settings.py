@@ -101,7 +101,7 @@ class AccessSection(Section):
     consume_token: values.Secret = _setting("The bearer token for claiming and settling.")
     operate_token: values.Secret = _setting("The bearer token for every route.")
     allowed_hosts: values.Names = _setting("Host names under which routes without a token answer.")
-    allow_unprotected: values.Switch = _setting("Listen beyond loopback without tokens.")
+    allow_unprotected: values.Switch = _setting("Serve other hosts and proxies without tokens.")
 
 
 class HttpSection(Section):
@@ -110,13 +110,16 @@ class HttpSection(Section):
 
     github_secret: values.Secret = _setting("Admit events that GitHub signed with this.")
     webhook_secret: values.Secret = _setting("Admit Standard Webhooks signed with this.")
-    keep_headers: values.Names = _setting("Request headers to store with each event.")
+    keep_headers: values.Names = _setting("Request headers to store; * is a wildcard.")
     key_header: values.Name = _setting("The header that holds the idempotency key.")
     max_batch_bytes: values.Size = _setting("One batch's size.")
     max_batch_events: values.Count = _setting("Events in one batch.")
     max_in_flight_bytes: values.Size = _setting("Bodies held in memory at once.")
     read_timeout: values.Duration = _setting(
         "How long a client may stall.", keyword="read_timeout_seconds"
+    )
+    keep_alive: values.Duration = _setting(
+        "How long an idle connection stays open.", keyword="keep_alive_seconds"
     )
 
 

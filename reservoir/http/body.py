@@ -13,6 +13,7 @@ import zlib
 from typing import NamedTuple
 
 from aiohttp import HttpVersion11, hdrs, web
+from aiohttp.http import HttpProcessingError
 
 from reservoir.errors import (
     CapacityRefused,
@@ -25,7 +26,7 @@ from reservoir.errors import (
 from reservoir.http.records import media_type
 
 # Below this rate an upload falls behind the clock, so that a trickle times out as silence does.
-_MIN_BYTES_PER_SECOND = 4096
+MIN_BYTES_PER_SECOND = 4096
 _STALLED_AFTER_SECONDS = 1.0
 # Smaller chunks are joined, since each costs more memory than its bytes are charged.
 _SMALL_CHUNK_BYTES = 4096
@@ -72,7 +73,9 @@ class BodyReader:
         size = content.total_bytes
         if size > limit.max_bytes or self._used_bytes + size > self._max_bytes:
             return None
-        if not content.is_eof() or content.exception() or hdrs.CONTENT_ENCODING in request.headers:
+        headers = request.headers
+        encoded = hdrs.CONTENT_ENCODING in headers or hdrs.TRANSFER_ENCODING in headers
+        if encoded or not content.is_eof() or content.exception():
             return None
         body = content.read_nowait()
         if len(body) != size:
@@ -82,6 +85,7 @@ class BodyReader:
 
     async def read(self, request: web.Request, limit: BodyLimit) -> bytes:
         """The whole body, inflated. It stays charged until `release`."""
+        _check_transfer_encoding(request)
         if limit.max_bytes > self._max_bytes:
             # It would be told to retry, and could never fit.
             limit = BodyLimit(self._max_bytes, limit.reason, "max_in_flight_bytes")
@@ -154,7 +158,7 @@ class BodyReader:
             raise upload.dropped
         now = asyncio.get_running_loop().time()
         self._charge(len(chunk), upload, math.inf if complete else now - _STALLED_AFTER_SECONDS)
-        upload.kept_up_until = min(now, upload.kept_up_until + len(chunk) / _MIN_BYTES_PER_SECOND)
+        upload.kept_up_until = min(now, upload.kept_up_until + len(chunk) / MIN_BYTES_PER_SECOND)
         upload.timer.reschedule(upload.kept_up_until + self._timeout_seconds)
         upload.size += len(chunk)
         if upload.chunks and len(upload.chunks[-1]) < _SMALL_CHUNK_BYTES:
@@ -192,6 +196,18 @@ class BodyReader:
         upload.chunks, upload.size = [], 0
 
 
+def _check_transfer_encoding(request: web.Request) -> None:
+    # aiohttp undoes the chunks, and would pass any coding under them off as the body.
+    coding = ", ".join(request.headers.getall(hdrs.TRANSFER_ENCODING, ())).lower()
+    if coding.strip(", \t") not in ("", "chunked"):
+        error = ReservoirError(
+            "unsupported_encoding",
+            f"Transfer-Encoding {coding!r} is not plain chunked: name gzip in Content-Encoding",
+        )
+        error.status = 501
+        raise error
+
+
 def _is_gzip(request: web.Request) -> bool:
     encoding = ", ".join(request.headers.getall(hdrs.CONTENT_ENCODING, ())).lower()
     if encoding not in ("", "identity", "gzip", "x-gzip"):
@@ -218,12 +234,16 @@ def _invite(request: web.Request) -> None:
 
 async def _next_chunk(request: web.Request, *, first: bool) -> bytes:
     content = request.content
-    if first and content.total_bytes and content.at_eof():
+    if first and content.total_bytes and content.at_eof() and not content.exception():
         # A middleware of the host has read the body; aiohttp may have kept it.
         return await request.read()
     try:
-        return await content.readany()
-    except web.RequestPayloadError:
+        chunk = await content.readany()
+        # A body that broke just after this chunk has ended too, and must not pass for whole.
+        if error := content.exception():
+            raise error
+        return chunk
+    except (web.RequestPayloadError, HttpProcessingError):
         raise InvalidEvent("invalid_event", "the body is not encoded as its headers say") from None
     except (OSError, RuntimeError):
         raise InvalidRequest("the connection closed before the body had arrived") from None

@@ -12,6 +12,7 @@ from reservoir.aio import AsyncReservoir
 from reservoir.errors import LeaseLost
 from reservoir.events import Event, Lease
 from reservoir.http import messages, tokens
+from reservoir.http.connection import should_not_wait
 from reservoir.http.gate import Gate, Route
 from reservoir.http.messages import Claim, Count, StoredEvent, parse_body
 from reservoir.http.replies import json_reply
@@ -38,8 +39,15 @@ class Claims:
         ]
 
     async def _claim(self, request: web.Request, body: bytes) -> web.Response:
-        events = await self._wait_for_events(request, parse_body(body, messages.ClaimRequest))
-        if events and request.transport is None:
+        asked = parse_body(body, messages.ClaimRequest)
+        events = await self._take(asked, wait_seconds=0)
+        gone = request.transport is None
+        if asked.wait_seconds and not events:
+            events = await self._wait_for_events(request, asked)
+            # A client that left and one that only finished sending look the same. The second is
+            # given what was due when it asked; after a wait, the first is far likelier.
+            gone = should_not_wait(request)
+        if events and gone:
             await self._buffer.retry(events)
             events = []
         if not events:
@@ -54,14 +62,18 @@ class Claims:
         loop = asyncio.get_running_loop()
         deadline = loop.time() + asked.wait_seconds
         while True:
-            events = await self._buffer.claim(
-                min(asked.limit, messages.MAX_REPLY_EVENTS),
-                lease_seconds=asked.lease_seconds,
-                wait_seconds=min(max(deadline - loop.time(), 0), _WAIT_SLICE_SECONDS),
-                max_bytes=messages.MAX_REPLY_BYTES,
-            )
-            if events or loop.time() >= deadline or self._gate.closing or request.transport is None:
+            left_seconds = max(deadline - loop.time(), 0)
+            events = await self._take(asked, wait_seconds=min(left_seconds, _WAIT_SLICE_SECONDS))
+            if events or loop.time() >= deadline or self._gate.closing or should_not_wait(request):
                 return events
+
+    async def _take(self, asked: messages.ClaimRequest, *, wait_seconds: float) -> list[Event]:
+        return await self._buffer.claim(
+            min(asked.limit, messages.MAX_REPLY_EVENTS),
+            lease_seconds=asked.lease_seconds,
+            wait_seconds=wait_seconds,
+            max_bytes=messages.MAX_REPLY_BYTES,
+        )
 
     async def _ack(self, request: web.Request, body: bytes) -> web.Response:
         return await self._settle(request, parse_body(body, messages.AckRequest), self._buffer.ack)

@@ -1,40 +1,80 @@
-"""One client's connection: aiohttp's own, with bounds on its buffers and on every kind of stall."""
+"""One client's connection: aiohttp's own, with bounds on its buffers and on every kind of stall.
+
+aiohttp has one timer for idle connections and stalled headers, hangs up on a client that has only
+finished sending, and leaves a handler waiting for a body that the parser has given up on. Mending
+these takes its private count and queue of parsed requests.
+"""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Coroutine
+from typing import Any, Protocol
 
-from aiohttp import web
-from aiohttp.http import HttpProcessingError
+from aiohttp import EMPTY_PAYLOAD, StreamReader, web
+from aiohttp.http import HttpProcessingError, RawRequestMessage
 
 from reservoir.errors import InvalidRequest
+from reservoir.http.body import MIN_BYTES_PER_SECOND
 from reservoir.http.replies import problem_reply
+from reservoir.http.settings import HttpSettings
 
 # What a connection has read is outside the cap on bytes in flight until its handler has run.
 # Left to itself, the event loop would read 256 KiB from every busy socket before any handler did.
-_READ_BYTES = 64 * 1024
+READ_BYTES = 64 * 1024
 _MAX_HEADERS = 64
 # To aiohttp, a timeout of zero is for ever.
 _MOMENT_SECONDS = 0.001
+# How long a client may keep us waiting before its place can go to a newcomer.
+_IDLE_SECONDS = 0.25
+_STALLED_SECONDS = 1.0
 
 
-def connections(server: web.Server, timeout_seconds: float) -> Callable[[], asyncio.BaseProtocol]:
-    # One for all, since each read is copied out before the next begins.
-    scratch = memoryview(bytearray(_READ_BYTES))
-    return lambda: _Socket(_Http(server, timeout_seconds), scratch)
+class Owner(Protocol):
+    """What the connections of one server share."""
+
+    settings: HttpSettings
+    # One buffer for all, since each read is copied out before the next begins.
+    scratch: memoryview
+    # A newcomer is waiting, and no connection is idle enough to be closed for it.
+    crowded: bool
+
+    def forget(self, connection: "Connection") -> None: ...
 
 
-class _Socket(asyncio.BufferedProtocol):
+def should_not_wait(request: web.BaseRequest) -> bool:
+    """Whether the client may be gone, or its place is wanted: a long poll should end."""
+    http = request.protocol
+    return request.transport is None or (
+        isinstance(http, _Http) and (http.input_ended or http.owner.crowded)
+    )
+
+
+class Connection(asyncio.BufferedProtocol):
     """Reads in small pieces, and hangs up on a client that does not read its reply."""
 
-    def __init__(self, http: web.RequestHandler, scratch: memoryview) -> None:
-        self._http = http
-        self._scratch = scratch
+    def __init__(self, server: web.Server, owner: Owner) -> None:
+        self._http = _Http(server, owner)
+        self._owner = owner
+        self._scratch = owner.scratch
         self._unread_timer: asyncio.TimerHandle | None = None
+        # aiohttp drops its own when it begins to close, which a client can drag out.
+        self.transport: asyncio.Transport | None = None
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+    def spare_at(self) -> float:
+        """The loop's time from which closing it would cost its client no answer."""
+        http = self._http
+        uploading = not http.body.is_eof()
+        if http.unanswered > uploading or self._unread_timer is not None:
+            return float("inf")
+        # With no transport yet, it is in its TLS handshake.
+        under_way = uploading or self.transport is None or self.transport.get_write_buffer_size()
+        return http.kept_up_until + (_STALLED_SECONDS if under_way else _IDLE_SECONDS)
+
+    def connection_made(self, transport: Any) -> None:
+        self.transport = transport
         self._http.connection_made(transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self._owner.forget(self)
         self._http.connection_lost(exc)
 
     def get_buffer(self, sizehint: int) -> memoryview:
@@ -43,33 +83,97 @@ class _Socket(asyncio.BufferedProtocol):
     def buffer_updated(self, nbytes: int) -> None:
         self._http.data_received(self._scratch[:nbytes].tobytes())
 
+    def eof_received(self) -> bool:
+        """Stays open for the replies that are owed. The event loop cannot do that under TLS."""
+        self._http.end_input(ConnectionResetError())
+        return self._http.unanswered > 0 and self._http.ssl_context is None
+
     def pause_writing(self) -> None:
         self._http.pause_writing()
-        if (transport := self._http.transport) is not None:
-            loop = asyncio.get_running_loop()
-            self._unread_timer = loop.call_later(self._http.keepalive_timeout, transport.abort)
+        if self.transport is not None:
+            self._unread_timer = asyncio.get_running_loop().call_later(
+                self._owner.settings.read_timeout_seconds, self.transport.abort
+            )
 
     def resume_writing(self) -> None:
         self._http.resume_writing()
         if self._unread_timer is not None:
             self._unread_timer.cancel()
+            self._unread_timer = None
 
 
 class _Http(web.RequestHandler):
-    __slots__ = ()
+    __slots__ = ("_answered", "_headers_timer", "body", "input_ended", "kept_up_until", "owner")
 
-    def __init__(self, server: web.Server, timeout_seconds: float) -> None:
+    def __init__(self, server: web.Server, owner: Owner) -> None:
         super().__init__(
             server,
             loop=asyncio.get_running_loop(),
-            # It runs until a request's headers are complete, so it ends stalled ones too.
-            keepalive_timeout=timeout_seconds,
+            keepalive_timeout=owner.settings.keep_alive_seconds,
             access_log=None,  # type: ignore[arg-type]
             auto_decompress=False,
             # aiohttp stops reading past twice this, which is after one full read.
-            read_bufsize=_READ_BYTES // 4,
+            read_bufsize=READ_BYTES // 4,
             max_headers=_MAX_HEADERS,
         )
+        self.owner = owner
+        self.body: StreamReader = EMPTY_PAYLOAD  # of the newest request
+        self.input_ended = False
+        self.kept_up_until = self._loop.time()
+        self._answered = 0
+        self._headers_timer: asyncio.TimerHandle | None = None
+
+    @property
+    def unanswered(self) -> int:
+        return self._request_count - self._answered
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self._time_headers()
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        self._stop_timing_headers()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if self.input_ended:
+            return
+        requests, between_bodies = self._request_count, self.body.is_eof()
+        super().data_received(data)
+        if self._request_count != requests:
+            if self._headers_timer is not None:
+                self._stop_timing_headers()
+            message, body = self._messages[-1]
+            if isinstance(message, RawRequestMessage):
+                self.body = body
+                self.kept_up_until = self._loop.time()
+            else:
+                self.end_input(web.RequestPayloadError())
+        elif not between_bodies:
+            earned_seconds = len(data) / MIN_BYTES_PER_SECOND
+            self.kept_up_until = min(self._loop.time(), self.kept_up_until + earned_seconds)
+        elif data and self._headers_timer is None and not self.unanswered:
+            self._time_headers()
+
+    def end_input(self, error: Exception) -> None:
+        """Nothing more will be parsed, so a body that is unfinished fails with `error`."""
+        self.input_ended = True
+        if not self.body.is_eof():
+            # If its request has had its reply, only aiohttp is reading, and would log the error.
+            if self.unanswered > self._queued_errors():
+                self.body.set_exception(error)
+            self.body.feed_eof()
+
+    def finish_response(
+        self, request: web.BaseRequest, resp: web.StreamResponse, start_time: float | None
+    ) -> Coroutine[Any, Any, tuple[web.StreamResponse, bool]]:
+        self._answered += 1
+        self.kept_up_until = self._loop.time()
+        if self.owner.crowded or (
+            self.input_ended and (not self.unanswered or request.content.exception())
+        ):
+            resp.force_close()
+        return super().finish_response(request, resp, start_time)
 
     async def shutdown(self, timeout: float | None = None) -> None:
         # With nothing to answer, aiohttp would still wait for the rest of a refused body.
@@ -89,3 +193,16 @@ class _Http(web.RequestHandler):
         reply = problem_reply(InvalidRequest(f"the request is not valid HTTP: {cause}"))
         reply.force_close()
         return reply
+
+    def _queued_errors(self) -> int:
+        """aiohttp queues what it could not parse as one more request."""
+        return sum(not isinstance(message, RawRequestMessage) for message, _ in self._messages)
+
+    def _time_headers(self) -> None:
+        timeout_seconds = self.owner.settings.read_timeout_seconds
+        self._headers_timer = self._loop.call_later(timeout_seconds, self.force_close)
+
+    def _stop_timing_headers(self) -> None:
+        if self._headers_timer is not None:
+            self._headers_timer.cancel()
+            self._headers_timer = None

@@ -8,9 +8,10 @@ from aiohttp import web
 from reservoir.aio import AsyncReservoir, engine_of
 from reservoir.errors import REFUSAL_REASONS, EventTooLarge, InvalidEvent, ReservoirError
 from reservoir.events import NewEvent
-from reservoir.http import records
+from reservoir.http import records, webhooks
 from reservoir.http.body import BodyLimit
 from reservoir.http.gate import Route
+from reservoir.http.headers import KeptHeaders
 from reservoir.http.messages import Accepted, BatchAccepted
 from reservoir.http.replies import json_reply
 from reservoir.http.settings import HttpSettings
@@ -37,6 +38,10 @@ class Ingress:
         self._buffer = buffer
         self._engine = engine_of(buffer)
         self._settings = settings
+        self._kept = KeptHeaders(settings.keep_headers) if settings.keep_headers else None
+        # Producers that send the usual header keep their keys when a webhook's is configured.
+        named = settings.key_header
+        self._key_headers = dict.fromkeys([named, *webhooks.other_names(named), "Idempotency-Key"])
 
     def routes(self) -> list[Route]:
         return [
@@ -101,8 +106,7 @@ class Ingress:
         return bodies
 
     def _key(self, request: web.Request) -> str | None:
-        # Producers that send the usual header keep their keys when a webhook's is configured.
-        for name in (self._settings.key_header, "Idempotency-Key"):
+        for name in self._key_headers:
             if name in request.headers:
                 if not (key := _header(request, name)):
                     raise InvalidEvent("invalid_event", f"the {name} header is empty")
@@ -110,8 +114,9 @@ class Ingress:
         return None
 
     def _kept_headers(self, request: web.Request) -> dict[str, str] | None:
-        if not (names := self._settings.keep_headers):
+        if self._kept is None:
             return None
+        names = self._kept.candidates(request.headers)
         return {name: _header(request, name) for name in names if name in request.headers}
 
     def _event_limit(self) -> BodyLimit:

@@ -1,18 +1,19 @@
 """Binds a port, and stops without dropping an answer."""
 
 import asyncio
+import errno
 import ipaddress
 import logging
 import os
 import socket
 import ssl
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 
 from aiohttp import web
 
 from reservoir.errors import InvalidRequest
-from reservoir.http.connection import connections
+from reservoir.http.acceptor import Acceptor
 from reservoir.http.gate import GATE, Gate
 from reservoir.limits import checked_integer
 
@@ -49,27 +50,42 @@ async def listen(
     await runner.setup()
     try:
         assert runner.server is not None
-        timeout_seconds = gate.settings.read_timeout_seconds
         try:
-            server = await asyncio.get_running_loop().create_server(
-                connections(runner.server, timeout_seconds),
-                addresses,
-                port,
-                backlog=_BACKLOG_CONNECTIONS,
-                ssl=tls,
-                ssl_handshake_timeout=timeout_seconds if tls else None,
-            )
+            listeners = _bind(addresses, port)
         except OSError as error:
             cause = os.strerror(error.errno) if error.errno else error
             raise InvalidRequest(f"cannot listen on {host} port {port}: {cause}") from error
+        acceptor = Acceptor(listeners, runner.server, gate.settings, tls)
         try:
             name = f"[{host}]" if ":" in host else host
-            yield f"{'https' if tls else 'http'}://{name}:{server.sockets[0].getsockname()[1]}"
+            yield f"{'https' if tls else 'http'}://{name}:{listeners[0].getsockname()[1]}"
         finally:
-            server.close()
+            acceptor.close()
             await gate._finish_uploads(_GRACE_SECONDS)
+            await acceptor.wait_closed()
     finally:
         await runner.cleanup()
+
+
+def _bind(addresses: list[str], port: int) -> list[socket.socket]:
+    listeners: list[socket.socket] = []
+    with ExitStack() as on_failure:
+        for address in addresses:
+            family = socket.AF_INET6 if ":" in address else socket.AF_INET
+            try:
+                listener = socket.create_server(
+                    (address, port), family=family, backlog=_BACKLOG_CONNECTIONS
+                )
+            except OSError as error:
+                # A name such as localhost has an IPv6 address even where IPv6 is turned off.
+                absent = error.errno in (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL)
+                if absent and (listeners or address != addresses[-1]):
+                    continue
+                raise
+            listener.setblocking(False)
+            listeners.append(on_failure.enter_context(listener))
+        on_failure.pop_all()
+    return listeners
 
 
 async def _resolve(host: str) -> list[str]:

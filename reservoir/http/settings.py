@@ -5,18 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from reservoir.errors import InvalidRequest
+from reservoir.http.headers import check_storable
 from reservoir.limits import MIB, checked_integer, checked_seconds
-from reservoir.measure import HEADER_NAME
 from reservoir.signatures import signing_key
 
 _TOKEN = re.compile(r"[!-~]+")
 _HOST_NAME = re.compile(r"\*|[\w.-]+", re.ASCII)
-_CREDENTIAL = re.compile(r"authorization|cookie|token|secret|password|api-?key|-auth$", re.I)
-# Wrong once the event is stored, and harmful when a forwarder sends them on.
-_ABOUT_THE_REQUEST = re.compile(
-    r"content-(type|length|encoding)|transfer-encoding|host|connection|keep-alive|expect|upgrade",
-    re.I,
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,8 +18,8 @@ class Access:
     """Who may do what. The operate token is good for every route.
 
     A role without a token is open, though not to web pages, and only under a name in
-    `allowed_hosts`, `localhost` or an IP address. `listen` keeps an open role to loopback unless
-    `allow_unprotected` is set.
+    `allowed_hosts`, `localhost` or an IP address. Unless `allow_unprotected` is set, `listen`
+    keeps an open role to loopback, and once ingest is protected the others refuse a proxy.
     """
 
     ingest_token: str | None = field(default=None, repr=False)
@@ -58,6 +52,7 @@ class HttpSettings:
     max_batch_events: int = 10_000
     max_in_flight_bytes: int = 64 * MIB
     read_timeout_seconds: float = 30.0
+    keep_alive_seconds: float = 75.0
     keep_headers: Sequence[str] = ()
     key_header: str = "Idempotency-Key"
     github_secret: str | None = field(default=None, repr=False)
@@ -67,15 +62,15 @@ class HttpSettings:
         checked_integer("max_batch_bytes", self.max_batch_bytes, low=1)
         checked_integer("max_batch_events", self.max_batch_events, low=1, high=100_000)
         checked_integer("max_in_flight_bytes", self.max_in_flight_bytes, low=1)
-        timeout = checked_seconds("read_timeout_seconds", self.read_timeout_seconds)
-        if not timeout:
-            raise InvalidRequest("read_timeout_seconds must be more than zero")
-        object.__setattr__(self, "read_timeout_seconds", timeout)
+        for name in ("read_timeout_seconds", "keep_alive_seconds"):
+            if not (seconds := checked_seconds(name, getattr(self, name))):
+                raise InvalidRequest(f"{name} must be more than zero")
+            object.__setattr__(self, name, seconds)
 
         object.__setattr__(self, "keep_headers", _names("keep_headers", self.keep_headers))
         for name in self.keep_headers:
-            _check_storable("keep_headers", name)
-        _check_storable("key_header", self.key_header)
+            check_storable("keep_headers", name, wildcard=True)
+        check_storable("key_header", self.key_header)
 
         if self.github_secret == "":
             raise InvalidRequest("github_secret is empty, so anyone could sign with it")
@@ -88,12 +83,3 @@ def _names(setting: str, names: Sequence[str]) -> tuple[str, ...]:
     if isinstance(names, str):
         raise InvalidRequest(f"{setting} must be a list of names, not one string")
     return tuple({name.lower(): name for name in names}.values())
-
-
-def _check_storable(setting: str, header: str) -> None:
-    if not HEADER_NAME.fullmatch(header):
-        raise InvalidRequest(f"{setting}: {header!r} is not a header name")
-    if _CREDENTIAL.search(header):
-        raise InvalidRequest(f"{setting}: {header} carries a credential, and none is ever stored")
-    if _ABOUT_THE_REQUEST.fullmatch(header):
-        raise InvalidRequest(f"{setting}: {header} describes the request, not the event")

@@ -128,5 +128,8 @@ class Connection:
                     data += chunk
         return bytes(data)
 
+    def half_close(self):
+        self._writer.write_eof()
+
     def close(self):
         self._writer.close()

@@ -234,7 +234,11 @@ async def test_bad_tls_files_are_named_and_never_fall_back_to_plain(open_buffer,
         (HttpSettings, "keep_headers", ["AUTHORIZATION"]),
         (HttpSettings, "keep_headers", ["Cookie"]),
         (HttpSettings, "keep_headers", ["X-Gitlab-Token"]),
+        (HttpSettings, "keep_headers", ["X-Token-*"]),
+        (HttpSettings, "keep_headers", ["X-Forwarded-*"]),
         (HttpSettings, "key_header", "X-Api-Key"),
+        (HttpSettings, "key_header", "ce-*"),
+        (HttpSettings, "keep_alive_seconds", 0),
     ],
 )
 def test_a_setting_that_is_wrong_or_would_store_a_credential_is_named(make, name, value):

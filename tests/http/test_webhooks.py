@@ -26,9 +26,10 @@ def from_github(body, secret=GITHUB_SECRET):
     return {"X-Hub-Signature-256": f"sha256={digest}"}
 
 
-def from_standard(body, secret=SECRET, at=None):
+def from_standard(body, secret=SECRET, at=None, message_id="msg_1"):
     at = at or datetime.now(UTC)
-    values = ["msg_1", str(int(at.timestamp())), Webhook(secret).sign("msg_1", at, body.decode())]
+    signature = Webhook(secret).sign(message_id, at, body.decode())
+    values = [message_id, str(int(at.timestamp())), signature]
     return dict(zip(STANDARD_HEADERS, values, strict=True))
 
 
@@ -129,3 +130,46 @@ async def test_a_kept_header_that_is_not_utf_8_is_named(serve):
     reply = await (await server.begin(b"X-Topic: \xe9", length=1, sent=b"x")).reply()
     assert reply.refusal == (400, "invalid_event")
     assert "X-Topic" in reply.detail
+
+
+async def test_svix_signs_under_its_own_names_and_its_retries_are_known(serve):
+    server = await serve(HttpSettings(webhook_secret=SECRET, key_header="Webhook-Id"))
+    signed = {name.replace("webhook", "Svix"): value for name, value in from_standard(b"x").items()}
+    replies = [await server.append(b"x", signed) for _ in range(2)]
+    assert [(each.status, each.json["duplicate"]) for each in replies] == [
+        (202, False),
+        (202, True),
+    ]
+    stale = from_standard(b"x", at=datetime.fromtimestamp(1, UTC))
+    for body, headers, named in [
+        (b"y", signed, "svix-signature"),
+        (b"x", signed | {"Svix-id": "msg_2"}, "svix-signature"),
+        (b"x", {name.replace("webhook", "svix"): stale[name] for name in stale}, "svix-timestamp"),
+    ]:
+        reply = await server.append(body, headers)
+        assert (reply.status, reply.detail.split()[0]) == (401, named)
+
+
+NEVER_KEPT = [
+    *("Authorization", "Proxy-Authorization", "Cookie", "ce-token", "X-Api-Key", "X-Api_Key"),
+    *("X-Auth-Key", "X-Functions-Key", "Cf-Access-Jwt-Assertion", "X-Amzn-Oidc-Data", "TE"),
+    *("Content-Type", "Connection", "Accept-Encoding", "X-Forwarded-For", "X-Real-IP", "Via"),
+]
+
+
+@pytest.mark.parametrize(
+    ("names", "kept"),
+    [
+        (["ce-*"], {"CE-Id": "1", "ce-author": "2, 3"}),
+        (["CE-*", "*-ID", "ce-id"], {"ce-id": "1", "ce-author": "2, 3", "X-Trace-Id": "4"}),
+        (["c.-*", "X-Real-IP"], {"X-Real-IP": "no"}),
+        (["*"], {"CE-Id": "1", "ce-author": "2, 3", "X-Trace-Id": "4"}),
+    ],
+)
+async def test_a_wildcard_keeps_the_events_headers_and_no_others(serve, names, kept):
+    server = await serve(HttpSettings(keep_headers=names))
+    lines = [b"CE-Id: 1", b"ce-author: 2", b"Ce-Author: 3", b"X-Trace-Id: 4"]
+    lines += [f"{name}: no".encode() for name in NEVER_KEPT]
+    for path in ("/v1/events", "/v1/events/batch"):
+        await (await server.begin(*lines, length=1, sent=b"1", path=path)).reply()
+    assert [event.headers for event in await server.buffer.events()] == [kept] * 2

@@ -1,0 +1,143 @@
+"""Accepts connections, and never so many that the process runs out of file descriptors.
+
+At the cap a newcomer waits in the kernel's queue while room is made: first by closing connections
+that are idle or stalled, and failing that by ending the others after their next reply. The event
+loop's own server cannot do this. It accepts a whole burst before it tells of one connection, and
+tells nothing of one that never finishes its TLS handshake.
+"""
+
+import asyncio
+import heapq
+import logging
+import math
+import os
+import resource
+import socket
+import ssl
+import sys
+from contextlib import suppress
+from functools import partial
+
+import psutil
+from aiohttp import web
+
+from reservoir.http.connection import READ_BYTES, Connection
+from reservoir.http.settings import HttpSettings
+
+log = logging.getLogger("reservoir.http")
+
+_ACCEPTS_AT_ONCE = 64
+_PAUSE_SECONDS = 0.01
+_WARN_EVERY_SECONDS = 60.0
+# Finding the idlest means looking at all, so each look closes up to this share of them.
+_SHARE_CLOSED_AT_ONCE = 1 / 32
+
+
+def max_connections() -> int:
+    """Half of the descriptors that are left. The rest are for files, and for forwarding."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if limit == resource.RLIM_INFINITY:
+        return sys.maxsize
+    return max(1, (limit - psutil.Process().num_fds()) // 2)
+
+
+class Acceptor:
+    def __init__(
+        self,
+        listeners: list[socket.socket],
+        server: web.Server,
+        settings: HttpSettings,
+        tls: ssl.SSLContext | None,
+    ) -> None:
+        self.settings = settings
+        self.scratch = memoryview(bytearray(READ_BYTES))
+        self.crowded = False
+        self._listeners = listeners
+        self._server = server
+        self._tls = tls
+        self._loop = asyncio.get_running_loop()
+        self._max_connections = max_connections()
+        self._sockets: dict[Connection, socket.socket] = {}
+        self._opening: set[asyncio.Task[None]] = set()
+        self._pause: asyncio.TimerHandle | None = None
+        self._warned_at = -math.inf
+        self._watch()
+
+    def forget(self, connection: Connection) -> None:
+        self._sockets.pop(connection, None)
+
+    def close(self) -> None:
+        """Refuses new connections. Those that are established stay open."""
+        if self._pause is not None:
+            self._pause.cancel()
+        for listener in self._listeners:
+            self._loop.remove_reader(listener.fileno())
+            listener.close()
+        for connection in list(self._sockets):
+            if self._tls and connection.transport is None:
+                self._hang_up(connection)
+
+    async def wait_closed(self) -> None:
+        await asyncio.gather(*self._opening)
+
+    def _watch(self) -> None:
+        self.crowded = False
+        for listener in self._listeners:
+            self._loop.add_reader(listener.fileno(), self._accept, listener)
+
+    def _accept(self, listener: socket.socket) -> None:
+        room = self._max_connections - len(self._sockets)
+        if room <= 0:
+            self._make_room("half of the file descriptors are connections")
+        for _ in range(min(room, _ACCEPTS_AT_ONCE)):
+            try:
+                client, _ = listener.accept()
+            except (BlockingIOError, ConnectionError):
+                return
+            except OSError as error:
+                # Something else in the process may have taken the descriptors.
+                self._make_room(os.strerror(error.errno or 0))
+                return
+            connection = Connection(self._server, self)
+            self._sockets[connection] = client
+            task = self._loop.create_task(self._open(connection, client))
+            self._opening.add(task)
+            task.add_done_callback(self._opening.discard)
+
+    async def _open(self, connection: Connection, client: socket.socket) -> None:
+        connect = partial(self._loop.connect_accepted_socket, lambda: connection, client)
+        timeout_seconds = self.settings.read_timeout_seconds if self._tls else None
+        try:
+            client.setblocking(False)
+            await connect(ssl=self._tls, ssl_handshake_timeout=timeout_seconds)
+        except OSError:
+            # The client left, or failed its handshake.
+            client.close()
+            self.forget(connection)
+
+    def _make_room(self, cause: str) -> None:
+        now = self._loop.time()
+        if now >= self._warned_at + _WARN_EVERY_SECONDS:
+            self._warned_at = now
+            log.warning(
+                "no room for more than %d connections (%s), so idle ones are being closed. "
+                "For more, raise the limit on open files (ulimit -n)",
+                len(self._sockets),
+                cause,
+            )
+        spare = [connection for connection in self._sockets if connection.spare_at() <= now]
+        wanted = math.ceil(len(self._sockets) * _SHARE_CLOSED_AT_ONCE)
+        for connection in heapq.nsmallest(wanted, spare, key=Connection.spare_at):
+            self._hang_up(connection)
+        self.crowded = not spare
+        for listener in self._listeners:
+            self._loop.remove_reader(listener.fileno())
+        self._pause = self._loop.call_later(_PAUSE_SECONDS, self._watch)
+
+    def _hang_up(self, connection: Connection) -> None:
+        if connection.transport is not None:
+            connection.transport.abort()
+        else:
+            # Its handshake then fails, which closes it. The client may have left already.
+            with suppress(OSError):
+                self._sockets[connection].shutdown(socket.SHUT_RDWR)
