@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from dataclasses import replace
 from functools import partial
 
 import msgspec
@@ -26,7 +27,11 @@ _LARGEST_REQUESTS_AT_ONCE = 4
 
 
 def create_app(
-    accounts: Accounts, access: Access | None = None, registry: CollectorRegistry | None = None
+    accounts: Accounts,
+    access: Access | None = None,
+    registry: CollectorRegistry | None = None,
+    *,
+    keep_alive_seconds: float | None = None,
 ) -> web.Application:
     """An application for `reservoir.http.listen`.
 
@@ -38,7 +43,11 @@ def create_app(
     settings = HttpSettings(
         access=access or Access(), max_in_flight_bytes=_LARGEST_REQUESTS_AT_ONCE * max_request_bytes
     )
-    api = _Api(accounts, registry or CollectorRegistry())
+    if keep_alive_seconds is not None:
+        settings = replace(settings, keep_alive_seconds=keep_alive_seconds)
+    gate, registry = Gate(settings), registry or CollectorRegistry()
+    registry.register(gate.collector("ars"))
+    api = _Api(accounts, registry)
     writes = [
         Route(
             "POST",
@@ -55,7 +64,7 @@ def create_app(
         for name, tool in TOOLS.items()
         if not tool.writes
     ]
-    return Gate(settings).app(
+    return gate.app(
         [
             *writes,
             *reads,

@@ -29,6 +29,7 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
     help="Names to answer to without tokens.",
 )
 @flag("--allow-unprotected", is_flag=True, help="Listen beyond loopback without tokens.")
+@setting("--keep-alive", "keep_alive_seconds", DURATION, "75s", "Time that idle connections stay.")
 @setting("--alarm-interval", "alarm_interval_seconds", DURATION, "5s", "Time between passes.")
 @setting(
     "--verify-interval",

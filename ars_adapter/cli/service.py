@@ -38,7 +38,8 @@ async def _serve(flags: Mapping[str, Any]) -> None:
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
     accounts = Accounts(server_settings(flags))
-    app = create_app(accounts, built(Access, flags), registry)
+    access, keep_alive_seconds = built(Access, flags), flags["keep_alive_seconds"]
+    app = create_app(accounts, access, registry, keep_alive_seconds=keep_alive_seconds)
     address = {name: flags[name] for name in ("host", "port", "tls_cert", "tls_key")}
     # The server stops first, so that the last pass finds every write that was answered.
     async with accounts, listen(app, **address) as url:

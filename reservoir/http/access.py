@@ -1,4 +1,4 @@
-"""Decides who may use a route: by bearer token, by signature, or by being no web page."""
+"""Decides who may use a route: by bearer token, by signature, or by being a local program."""
 
 import hmac
 import ipaddress
@@ -6,7 +6,10 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Literal
 
-from reservoir.errors import ReservoirError
+from aiohttp import HttpVersion11, web
+
+from reservoir.http.denials import Cause, Denied
+from reservoir.http.headers import FROM_A_PROXY
 from reservoir.http.settings import HttpSettings
 from reservoir.http.webhooks import Verifier, verifiers
 
@@ -31,10 +34,15 @@ class Guard:
         # Both roles read events, so a token on one would be no use while the other stood open.
         if not (access.consume_token or access.operate_token):
             self.open_roles.update(("consume", "operate"))
+        # Whoever protects ingest expects strangers, and a proxy brings them to loopback.
+        self.local_only = "ingest" not in self.open_roles and not access.allow_unprotected
 
-    def admit(self, role: Role, headers: Mapping[str, str]) -> Verifier | None:
+    def admit(self, role: Role, request: web.Request) -> Verifier | None:
         """Raises unless the request may go on. A verifier that is returned must pass its body."""
+        headers = request.headers
         if role in self.open_roles:
+            if self.local_only:
+                _refuse_proxies(request)
             self._refuse_web_pages(headers)
             return None
 
@@ -51,7 +59,8 @@ class Guard:
                     return verifier
                 wanted.append(f"a signature in {verifier.header}")
         need = " or ".join(wanted) or "the operate token, and the server has none set"
-        raise ReservoirError("forbidden" if held else "unauthorized", f"this route needs {need}")
+        cause: Cause = "role" if held else "wrong_token" if scheme else "no_credentials"
+        raise Denied(cause, f"this route needs {need}")
 
     def _refuse_web_pages(self, headers: Mapping[str, str]) -> None:
         # A page that points its own name at this machine (DNS rebinding) is its own origin.
@@ -59,15 +68,26 @@ class Guard:
         host = headers.get("Host", "localhost")
         name = _name_in(host)
         if name is not None and name not in self._hosts and "*" not in self._hosts:
-            raise ReservoirError(
-                "forbidden", f"Host {name!r} is not in allowed_hosts, and this route has no token"
+            raise Denied(
+                "web_page", f"Host {name!r} is not in allowed_hosts, and this route has no token"
             )
         # Any page may post a form to any address, but its browser says where it came from.
         origin = headers.get("Origin")
         if origin is not None and origin.partition("://")[2].lower() != host.lower():
-            raise ReservoirError(
-                "forbidden", f"Origin {origin!r} is another site, and this route has no token"
+            raise Denied(
+                "web_page", f"Origin {origin!r} is another site, and this route has no token"
             )
+
+
+def _refuse_proxies(request: web.Request) -> None:
+    sign = next(filter(FROM_A_PROXY.fullmatch, request.headers), None)
+    # Unless it is told otherwise, nginx adds no header, but it speaks HTTP/1.0.
+    if sign or request.version < HttpVersion11:
+        raise Denied(
+            "proxy",
+            f"this route has no token, so it refuses what came through a proxy, as "
+            f"{sign or 'HTTP/1.0'} suggests this did: set operate_token, and send it",
+        )
 
 
 @lru_cache(maxsize=64)

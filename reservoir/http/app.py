@@ -21,12 +21,13 @@ def create_app(
 ) -> web.Application:
     """An application to pass to `listen`, or to mount with `add_subapp`.
 
-    `/metrics` serves `registry`, to which the reservoir's collector is added. Closing the buffer
+    `/metrics` serves `registry`, to which the reservoir's metrics are added. Closing the buffer
     is left to the caller, once the server has stopped.
     """
     registry = registry or CollectorRegistry()
     registry.register(ReservoirCollector(buffer))
     gate = Gate(settings)
+    registry.register(gate.collector("reservoir"))
     api = [
         *Ingress(buffer, gate.settings).routes(),
         *Claims(buffer, gate).routes(),

@@ -5,18 +5,23 @@ apiece, and would run only after aiohttp had answered `Expect` for a request tha
 """
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
+from prometheus_client.registry import Collector
 
 from reservoir.errors import InvalidRequest, ReservoirClosed, ReservoirError
 from reservoir.http.access import Guard, Role
 from reservoir.http.body import BodyLimit, BodyReader
+from reservoir.http.denials import DenialCollector, Denials, Denied
 from reservoir.http.replies import problem_reply
 from reservoir.http.settings import HttpSettings
 from reservoir.limits import MIB
+
+log = logging.getLogger("reservoir.http")
 
 _SMALL_BODY = BodyLimit(256 * 1024)
 _SMALL_BODIES_IN_FLIGHT_BYTES = 8 * MIB
@@ -52,6 +57,7 @@ class Gate:
         self.settings = settings = settings or HttpSettings()
         self.closing = False
         self._guard = Guard(settings)
+        self._denials = Denials()
         self._roles: set[Role] = set()
         self._uploads = BodyReader(settings.max_in_flight_bytes, settings.read_timeout_seconds)
         self._small = BodyReader(_SMALL_BODIES_IN_FLIGHT_BYTES, settings.read_timeout_seconds)
@@ -59,6 +65,7 @@ class Gate:
     def app(self, routes: Iterable[Route]) -> web.Application:
         app = web.Application()
         app[GATE] = self
+        app.on_startup.append(self._warn_of_open_routes)
         app.on_shutdown.append(self._close)
 
         by_path: dict[str, dict[str, Handler]] = {}
@@ -76,6 +83,10 @@ class Gate:
         app.router.add_route("*", r"/{path:[\s\S]*}", _no_route, expect_handler=_not_yet)
         return app
 
+    def collector(self, prefix: str) -> Collector:
+        """For a Prometheus registry: `PREFIX_http_denied_total`, by cause."""
+        return DenialCollector(self._denials, prefix)
+
     def _guarded(self, route: Route) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:
             limit = route._body_limit()
@@ -83,23 +94,38 @@ class Gate:
             try:
                 if self.closing:
                     raise ReservoirClosed("the server is shutting down")
-                verifier = self._guard.admit(route.role, request.headers) if route.role else None
+                verifier = self._guard.admit(route.role, request) if route.role else None
                 body = reader.read_if_arrived(request, limit)
                 if body is None:
                     body = await reader.read(request, limit)
             except ReservoirError as error:
                 route._refused(error)
+                self._count_if_denied(route, request, error)
                 return _refusal(request, error)
             try:
                 if verifier:
                     verifier.verify(request.headers, body)
                 return await route.handler(request, body)
             except ReservoirError as error:
+                self._count_if_denied(route, request, error)
                 return problem_reply(error)
             finally:
                 reader.release(body)
 
         return handle
+
+    def _count_if_denied(self, route: Route, request: web.Request, error: ReservoirError) -> None:
+        if isinstance(error, Denied):
+            # The route's own path: the request's is a stranger's text, and may hold a token.
+            self._denials.add(error, f"{route.method} {route.path}", request.remote)
+
+    async def _warn_of_open_routes(self, _: web.Application) -> None:
+        if self._guard.local_only and self._open_roles():
+            log.warning(
+                "ingest is protected, but stored events can be read without a token. Requests "
+                "that show signs of a proxy are refused, but not every proxy leaves one: "
+                "set operate_token"
+            )
 
     def _open_roles(self) -> list[Role]:
         return sorted(self._roles & self._guard.open_roles)

@@ -53,55 +53,12 @@ class Reply(NamedTuple):
         return json.loads(self.body)
 
 
-class Server:
-    """`with Server(path, "--max-pending-rows", 5) as server:` is listening at `server.url`.
+class Endpoint:
+    """Sends requests to a port on loopback."""
 
-    `prefix` goes before the command, for a wrapper that ends by exec'ing it. `tls` is the client's
-    SSLContext. Leaving the block kills whatever is still running.
-    """
-
-    path_flag = "--db"
-
-    def __init__(self, db, *flags, env=None, prefix=(), command=COMMAND, tls=None):
+    def __init__(self, port, tls=None):
+        self.port = port
         self._tls = tls
-        # A file, since a pipe that nobody reads would in time block the server.
-        self._folder = tempfile.TemporaryDirectory()
-        self._log_path = Path(self._folder.name, "log")
-        arguments = [*prefix, *command, "serve", self.path_flag, db, "--port", 0, *flags]
-        with self._log_path.open("wb") as log:
-            self.process = subprocess.Popen(
-                list(map(str, arguments)),
-                env=environment(env),
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-            )
-        try:
-            self.url = self.wait_for_log(r"listening on (\S+)\s")[1]
-        except BaseException:
-            self.__exit__()
-            raise
-        self.port = urlsplit(self.url).port
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.kill()
-        self._folder.cleanup()
-
-    @property
-    def log(self):
-        return self._log_path.read_text()
-
-    def wait_for_log(self, pattern):
-        def found():
-            ended = self.process.poll() is not None
-            match = re.search(pattern, self.log)
-            assert match or not ended, f"the server ended without logging {pattern}:\n{self.log}"
-            return match
-
-        return wait_for(found, f"the server to log {pattern}")
 
     def connect(self):
         if self._tls:
@@ -125,6 +82,56 @@ class Server:
 
     def post(self, path, body=None, headers=None):
         return self.request("POST", path, body, headers)
+
+
+class Server(Endpoint):
+    """`with Server(path, "--max-pending-rows", 5) as server:` is listening at `server.url`.
+
+    `prefix` goes before the command, for a wrapper that ends by exec'ing it. `tls` is the client's
+    SSLContext. Leaving the block kills whatever is still running.
+    """
+
+    path_flag = "--db"
+
+    def __init__(self, db, *flags, env=None, prefix=(), command=COMMAND, tls=None):
+        # A file, since a pipe that nobody reads would in time block the server.
+        self._folder = tempfile.TemporaryDirectory()
+        self._log_path = Path(self._folder.name, "log")
+        arguments = [*prefix, *command, "serve", self.path_flag, db, "--port", 0, *flags]
+        with self._log_path.open("wb") as log:
+            self.process = subprocess.Popen(
+                list(map(str, arguments)),
+                env=environment(env),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+        try:
+            self.url = self.wait_for_log(r"listening on (\S+)\s")[1]
+        except BaseException:
+            self.__exit__()
+            raise
+        super().__init__(urlsplit(self.url).port, tls)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+        self._folder.cleanup()
+
+    @property
+    def log(self):
+        return self._log_path.read_text()
+
+    def wait_for_log(self, pattern):
+        def found():
+            ended = self.process.poll() is not None
+            match = re.search(pattern, self.log)
+            assert match or not ended, f"the server ended without logging {pattern}:\n{self.log}"
+            return match
+
+        return wait_for(found, f"the server to log {pattern}")
 
     def stop(self, signal_number=signal.SIGTERM):
         """Ask it to end, and return its exit status."""
