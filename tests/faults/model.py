@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 UNSETTLED = ("pending", "replaying")
+REASONS = ("pending_rows", "pending_bytes", "dead_letters")
 
 
 @dataclass
@@ -33,17 +34,32 @@ class Model:
     next_seq: int = 1
     rows: dict[int, Row] = field(default_factory=dict)
     keys: dict[str, Key] = field(default_factory=dict)
+    refused: list[list[int]] = field(default_factory=list)  # the sizes in the present run
+    refused_at: float = 0
 
     def visible(self):
         return [(seq, r.state, r.attempts, r.size, r.body) for seq, r in self.rows.items()]
 
+    def posture(self):
+        """Why producers are refused: one just was and would be again, or nothing fits."""
+        reasons = {self.refusal(sizes) for sizes in (*self._refused_lately(), [1])}
+        return next((r for r in REASONS if r in reasons), None)
+
+    def remember_refusal(self, sizes):
+        self.refused, self.refused_at = [*self._refused_lately(), sizes], self.now
+
     def append(self, bodies, key=None, key_bytes=0):
+        if not any(map(self.refusal, self._refused_lately())):
+            self.refused = []
         if known := self.keys.get(key):
             if known.bodies != bodies:
                 return "idempotency_conflict"
             return [(seq, True) for seq in known.seqs]
         sizes = [len(body) + key_bytes for body in bodies]
-        if reason := self._too_large(sizes) or self.refusal(sizes):
+        if reason := self._too_large(sizes):
+            return reason
+        if reason := self.refusal(sizes):
+            self.remember_refusal(sizes)
             return reason
         seqs = list(range(self.next_seq, self.next_seq + len(bodies)))
         self.next_seq += len(bodies)
@@ -117,6 +133,9 @@ class Model:
         for key in self.keys.values():
             states = {self.rows[seq].state for seq in key.seqs if seq in self.rows}
             key.may_be_gone |= self._older(key, "keys") and states <= {"delivered"}
+
+    def _refused_lately(self):
+        return self.refused if self.now < self.refused_at + 10 else []
 
     def _release_due(self):
         for row in self.rows.values():

@@ -74,9 +74,11 @@ class Machine(RuleBasedStateMachine):
         self.claims = []
         self.in_doubt = []  # what the model would be if a commit whose sync failed has lasted
         self.next_fault = None
+        self.failures = set()  # which a handle may report until one of its commits succeeds
 
     def open(self, limits=None, retention=None):
         self.stack.close()
+        self.failures.clear()
         options = {
             "limits": Limits(**limits or {}),
             "retention": Retention(**retention or {}),
@@ -106,6 +108,8 @@ class Machine(RuleBasedStateMachine):
         except StorageFailed as error:
             assert fault
             assert fault.struck
+            self.failures.add(error.reason)
+            self.model.refused, self.model.refused_at = changed.refused, changed.refused_at
             if error.reason == "outcome_unknown":
                 self.in_doubt.append(changed)
             return
@@ -221,6 +225,7 @@ class Machine(RuleBasedStateMachine):
         while self.buffers[handle].maintain():  # it is several commits, so let it finish
             pass
         self.model.maintain()
+        assert self.buffers[handle].snapshot().limiting == self.model.posture()
 
     @rule(seconds=st.sampled_from([11, 1, 9, 20, 40]), jump=st.sampled_from([0, DAY, -DAY]))
     def time_passes(self, seconds, jump):
@@ -253,7 +258,14 @@ class Machine(RuleBasedStateMachine):
         self.disk.discard(old_path)
         found = visible(verified(self.buffers[0]))
         self.model = next((m for m in self.in_doubt if m.visible() == found), self.model)
+        self.model.refused = []  # it is kept in memory
         self.in_doubt.clear()
+
+    @invariant()
+    def the_posture_is_what_producers_were_told(self):
+        for buffer in self.buffers:
+            said, expected = buffer.snapshot().limiting, self.model.posture()
+            assert said == expected or (expected is None and said in self.failures)
 
     @invariant()
     def the_file_holds_what_the_model_does(self):

@@ -1,0 +1,199 @@
+"""Ctrl-C, or a signal handler's exception, at every line of a call, and at random moments."""
+
+import errno
+import itertools
+import signal
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from pathlib import Path
+from random import Random
+
+import apsw
+import pytest
+
+import reservoir
+from reservoir import Reservoir, ReservoirClosed
+from tests.faults.contents import verified
+
+OURS = (str(Path(reservoir.__file__).parent), sys.modules["contextlib"].__file__)
+
+
+class Interrupt:
+    """Raises at the nth line that runs in the library, or in the `with` machinery around it."""
+
+    def __init__(self, nth, error):
+        self.countdown, self.error, self.where = nth, error, None
+
+    def strike(self, call):
+        """What `call` raised. Its traceback is kept, as a debugger or a log would keep it."""
+        sys.settrace(self._trace)
+        try:
+            call()
+        except BaseException as raised:
+            return raised
+        finally:
+            sys.settrace(None)
+        return None
+
+    def _trace(self, frame, event, _):
+        if not frame.f_code.co_filename.startswith(OURS):
+            return None
+        if event == "line":
+            self.countdown -= 1
+            if self.countdown == 0:
+                self.where = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+                raise self.error
+        return self._trace
+
+
+def at_every_line(kind):
+    for nth in itertools.count(1):
+        yield (interrupt := Interrupt(nth, kind()))
+        if not interrupt.where:
+            assert nth > 20
+            return
+
+
+@pytest.fixture
+def open_(path, clock):
+    return lambda: Reservoir.open(path, clock=clock, auto_maintain=False, durability="process")
+
+
+def assert_the_write_lock_is_free(path):
+    with closing(apsw.Connection(str(path))) as other:
+        other.execute("BEGIN IMMEDIATE; ROLLBACK")
+
+
+def append(buffer, body):
+    buffer.append_many([body, body])
+
+
+def keyed_append(buffer, body):
+    buffer.append_many([body, body], key=body.decode())
+
+
+def transaction(buffer, body):
+    with buffer.transaction() as tx:
+        tx.append(body)
+        tx.execute("SELECT 1")
+        tx.append(body)
+
+
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, TimeoutError])
+@pytest.mark.parametrize("call", [append, keyed_append, transaction])
+def test_an_interrupted_append_is_whole_or_absent_and_the_handle_lives(open_, path, call, kind):
+    with open_() as buffer, ThreadPoolExecutor(1) as other_thread:
+        outcomes = set()
+        for number, interrupt in enumerate(at_every_line(kind)):
+            body = b"%d" % number
+            raised = interrupt.strike(lambda body=body: call(buffer, body))
+            assert raised is (interrupt.error if interrupt.where else None), interrupt.where
+            assert_the_write_lock_is_free(path)
+            other_thread.submit(buffer.append, b"from another thread").result()
+            found = buffer.claim(10)
+            buffer.ack(found)
+            copies = [event.body for event in found].count(body)
+            assert copies in ((0, 2) if raised else (2,)), interrupt.where
+            outcomes.add((bool(raised), copies))
+        assert outcomes == {(True, 0), (True, 2), (False, 2)}
+        verified(buffer)
+
+
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, TimeoutError])
+def test_an_interrupted_claim_or_ack_loses_no_event(open_, path, clock, kind):
+    with open_() as buffer:
+        for interrupt in at_every_line(kind):
+            seq = buffer.append(b"a").seq
+            raised = interrupt.strike(lambda: buffer.ack(buffer.claim()))
+            assert raised is (interrupt.error if interrupt.where else None), interrupt.where
+            assert_the_write_lock_is_free(path)
+            clock.advance(31)
+            buffer.ack(buffer.claim())
+            assert [event.state for event in buffer.events(after=seq - 1)] == ["delivered"]
+        verified(buffer)
+
+
+def test_an_interrupted_look_keeps_no_old_view(open_, path):
+    with open_() as buffer, closing(apsw.Connection(str(path))) as other:
+        for interrupt in at_every_line(KeyboardInterrupt):
+            raised = interrupt.strike(buffer.snapshot)
+            assert raised is (interrupt.error if interrupt.where else None), interrupt.where
+            seq = buffer.append(b"a").seq
+            assert buffer.snapshot().pending_rows == seq
+            other.wal_checkpoint("main", apsw.SQLITE_CHECKPOINT_RESTART)  # or a reader is left
+
+
+def test_an_interrupted_close_can_be_finished(open_, path):
+    accepted = 0
+    for interrupt in at_every_line(KeyboardInterrupt):
+        buffer = open_()
+        raised = interrupt.strike(buffer.close)
+        assert raised is (interrupt.error if interrupt.where else None), interrupt.where
+        try:
+            accepted = buffer.append(b"a").seq
+        except ReservoirClosed:
+            assert accepted
+        buffer.close()
+        del raised, interrupt.error
+        assert not Path(f"{path}-wal").exists(), interrupt.where
+    with open_() as buffer:
+        assert len(verified(buffer)) == accepted
+
+
+@contextmanager
+def signals_at_random(handler):
+    def send():
+        random = Random(0)
+        while not done.wait(random.uniform(0, 0.001)):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+
+    done, sender = threading.Event(), threading.Thread(target=send)
+    usual = signal.signal(signal.SIGUSR1, handler)
+    sender.start()
+    try:
+        yield
+    finally:
+        done.set()
+        sender.join()
+        signal.signal(signal.SIGUSR1, usual)
+
+
+@pytest.mark.parametrize("call", [append, transaction])
+@pytest.mark.parametrize(
+    "make",
+    [KeyboardInterrupt, TimeoutError, lambda: OSError(errno.ETIME, "too slow")],
+    ids=["Ctrl-C", "TimeoutError", "OSError"],
+)
+def test_real_signals_beside_other_threads_never_turn_a_stored_event_into_a_no(path, call, make):
+    def handler(*_):
+        nonlocal armed
+        if armed:
+            armed = False
+            raise make()
+
+    def keep_appending():
+        while interrupted < 200:
+            heard.append(buffer.append(b"thread").seq)
+
+    armed, interrupted, heard, refused = False, 0, [], []
+    with Reservoir.open(path) as buffer, ThreadPoolExecutor(2) as threads:
+        others = [threads.submit(keep_appending) for _ in range(2)]
+        try:
+            with signals_at_random(handler):
+                while interrupted < 200:
+                    try:
+                        armed = True
+                        call(buffer, b"%d" % interrupted)
+                        armed = False
+                    except (KeyboardInterrupt, OSError):
+                        interrupted += 1
+                    except reservoir.ReservoirError as error:
+                        armed = False
+                        refused.append(error)
+        finally:
+            interrupted = 200
+        assert [other.result() for other in others] == [None, None]
+        assert refused == []
+        assert {e.seq for e in verified(buffer) if e.body == b"thread"} == set(heard)
