@@ -188,6 +188,23 @@ tests:
               summary: "The write-ahead log on pinned stays above 256 MiB."
               runbook_url: docs/runbook.md#reservoirwallarge
 
+  - name: maintenance that has stopped fires, and one slow pass does not
+    interval: 1m
+    input_series:
+      - series: 'reservoir_maintenance_age_seconds{instance="stopped"}'
+        values: "61+60x9"
+      - series: 'reservoir_maintenance_age_seconds{instance="slow_once"}'
+        values: "70 130 1x8"
+    alert_rule_test:
+      - { alertname: ReservoirMaintenanceStalled, eval_time: 4m, exp_alerts: [] }
+      - alertname: ReservoirMaintenanceStalled
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: stopped }
+            exp_annotations:
+              summary: "Maintenance on stopped does not finish."
+              runbook_url: docs/runbook.md#reservoirmaintenancestalled
+
   - name: keys cut short by their cap fire
     interval: 1m
     input_series:

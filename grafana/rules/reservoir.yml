@@ -105,6 +105,15 @@ groups:
           summary: "The write-ahead log on {{ $labels.instance }} stays above 256 MiB."
           runbook_url: docs/runbook.md#reservoirwallarge
 
+      - alert: ReservoirMaintenanceStalled
+        expr: reservoir_maintenance_age_seconds > 60
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Maintenance on {{ $labels.instance }} does not finish."
+          runbook_url: docs/runbook.md#reservoirmaintenancestalled
+
       - alert: ReservoirKeysShortened
         expr: reservoir_keys_shortened_to_seconds >= 0
         for: 15m

@@ -34,7 +34,7 @@ class Model:
     next_seq: int = 1
     rows: dict[int, Row] = field(default_factory=dict)
     keys: dict[str, Key] = field(default_factory=dict)
-    refused: list[list[int]] = field(default_factory=list)  # the sizes in the present run
+    refused: list[tuple] = field(default_factory=list)  # (rows, bytes) of each, in the present run
     refused_at: float = 0
 
     def visible(self):
@@ -42,14 +42,11 @@ class Model:
 
     def posture(self):
         """Why producers are refused: one just was and would be again, or nothing fits."""
-        reasons = {self.refusal(sizes) for sizes in (*self._refused_lately(), [1])}
+        reasons = {self.refusal(*wanted) for wanted in (*self._refused_lately(), (1, 1))}
         return next((r for r in REASONS if r in reasons), None)
 
-    def remember_refusal(self, sizes):
-        self.refused, self.refused_at = [*self._refused_lately(), sizes], self.now
-
     def append(self, bodies, key=None, key_bytes=0):
-        if not any(map(self.refusal, self._refused_lately())):
+        if not any(self.refusal(*wanted) for wanted in self._refused_lately()):
             self.refused = []
         if known := self.keys.get(key):
             if known.bodies != bodies:
@@ -58,8 +55,9 @@ class Model:
         sizes = [len(body) + key_bytes for body in bodies]
         if reason := self._too_large(sizes):
             return reason
-        if reason := self.refusal(sizes):
-            self.remember_refusal(sizes)
+        if reason := self.refusal(len(sizes), sum(sizes)):
+            self.refused = [*self._refused_lately(), (len(sizes), sum(sizes))]
+            self.refused_at = self.now
             return reason
         seqs = list(range(self.next_seq, self.next_seq + len(bodies)))
         self.next_seq += len(bodies)
@@ -69,11 +67,11 @@ class Model:
             self.keys[key] = Key(bodies, seqs, self.now)
         return [(seq, False) for seq in seqs]
 
-    def refusal(self, sizes):
+    def refusal(self, rows, size):
         dead = self._sizes("dead_letter")
         too_many = self._past("max_dead_letter_rows", len(dead))
         too_much = self._past("max_dead_letter_bytes", sum(dead))
-        return self._over_quota(sizes) or ("dead_letters" if too_many or too_much else None)
+        return self._over_quota(rows, size) or ("dead_letters" if too_many or too_much else None)
 
     def may_forget(self, key):
         return key in self.keys and self.keys[key].may_be_gone
@@ -111,7 +109,7 @@ class Model:
     def redrive(self, seqs):
         """With `seqs`, all or none. Without, as many as fit, and a refusal if none does."""
         rows = [self.rows[seq] for seq in self._dead_letters(seqs)]
-        while rows and (reason := self._over_quota([row.size for row in rows])):
+        while rows and (reason := self._over_quota(len(rows), sum(row.size for row in rows))):
             if seqs is not None or len(rows) == 1:
                 return reason
             rows.pop()
@@ -156,11 +154,11 @@ class Model:
     def _past(self, limit, amount):
         return self.limits[limit] is not None and amount > self.limits[limit]
 
-    def _over_quota(self, sizes):
-        sizes = [*self._sizes(*UNSETTLED), *sizes]
-        if self._past("max_pending_rows", len(sizes)):
+    def _over_quota(self, rows, size):
+        sizes = self._sizes(*UNSETTLED)
+        if self._past("max_pending_rows", len(sizes) + rows):
             return "pending_rows"
-        return "pending_bytes" if self._past("max_pending_bytes", sum(sizes)) else None
+        return "pending_bytes" if self._past("max_pending_bytes", sum(sizes) + size) else None
 
     def _too_large(self, sizes):
         if self._past("max_event_bytes", max(sizes)) or self._past("max_pending_bytes", max(sizes)):
