@@ -2,10 +2,11 @@
 
 import asyncio
 import os
+import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, Self, TypeVar
@@ -76,17 +77,27 @@ class AsyncTransaction(AsyncReader):
         return int(await self._run(partial(self._tx.ack, events)))
 
 
+class _OnLoop:
+    """All that a handle has which is tied to one event loop."""
+
+    def __init__(self, gatherer: bridge.Gatherer) -> None:
+        self.gatherer = gatherer
+        self.loop = gatherer.loop
+        self.one_transaction = asyncio.Lock()
+        self.open_transaction: Transaction | None = None
+
+
 class AsyncReservoir:
-    """For the tasks of one event loop. A write that is cancelled midway may still be committed."""
+    """For one event loop at a time. A write that is cancelled midway may still be committed."""
 
     def __init__(self, engine: Engine) -> None:
         """Use `AsyncReservoir.open`."""
         self._engine = engine
-        self._gatherer = bridge.Gatherer(engine)
+        self._writer = bridge.WritingThread()
         self._threads = ThreadPoolExecutor(8, "reservoir")
-        self._one_transaction = asyncio.Lock()
-        self._open_transaction: Transaction | None = None
-        self._closing: asyncio.Task[None] | None = None
+        self._latest: _OnLoop | None = None
+        self._closing = False
+        self._one_close = threading.Lock()
 
     @classmethod
     async def open(
@@ -193,19 +204,27 @@ class AsyncReservoir:
     async def transaction(self, *, draining: bool = False) -> AsyncIterator[AsyncTransaction]:
         self._check_may_write()
         blocking = transaction.transaction(self._engine, draining=draining)
-        async with self._one_transaction, bridge.entered(blocking) as (tx, run):
-            self._open_transaction = tx
+        here = self._here()
+
+        def is_abandoned() -> bool:
+            # A loop that has only stopped may run again, unless the handle has moved on.
+            return here.loop.is_closed() or not (here.loop.is_running() or self._latest is here)
+
+        async with here.one_transaction, bridge.entered(blocking, is_abandoned) as (tx, run):
+            here.open_transaction = tx
             outside = _inside.set((*_inside.get(), tx))
             try:
                 yield AsyncTransaction(tx, run)
             finally:
-                self._open_transaction = None
-                _inside.reset(outside)
+                here.open_transaction = None
+                with suppress(ValueError):  # left from another task, or by the garbage collector
+                    _inside.reset(outside)
 
     @asynccontextmanager
     async def read(self) -> AsyncIterator[AsyncReader]:
         self._check_open()
-        async with bridge.entered(transaction.read(self._engine)) as (reader, run):
+        is_abandoned = asyncio.get_running_loop().is_closed
+        async with bridge.entered(transaction.read(self._engine), is_abandoned) as (reader, run):
             yield AsyncReader(reader, run)
 
     async def snapshot(self) -> Snapshot:
@@ -224,8 +243,11 @@ class AsyncReservoir:
     async def close(self) -> None:
         """Answer every call that has been made, and refuse the rest."""
         self._check_not_nested()
-        self._closing = self._closing or asyncio.create_task(self._close())
-        await asyncio.shield(self._closing)
+        self._closing = True
+        here = self._here()
+        here.gatherer.flush()
+        # On a thread, which goes on whatever becomes of this task or its loop.
+        await asyncio.shield(here.loop.run_in_executor(None, self._close))
 
     async def __aenter__(self) -> Self:
         return self
@@ -238,11 +260,16 @@ class AsyncReservoir:
         if wait_seconds != 0:
             return self._keep_trying(request, Patience(wait_seconds))
         self._check_may_write()
-        return self._gatherer.submit(request)
+        return self._here().gatherer.submit(request)
 
     async def _keep_trying(self, request: Request, patience: Patience) -> Any:
         loop, changed = asyncio.get_running_loop(), asyncio.Event()
-        with self._engine.listeners.listening(partial(bridge.call_on, loop, changed.set)):
+
+        def wake() -> None:
+            if loop.is_running():  # a loop that has stopped would collect these without end
+                bridge.call_on(loop, changed.set)
+
+        with self._engine.listeners.listening(wake):
             while True:
                 changed.clear()
                 outcome = await self._submit(request, 0)
@@ -259,10 +286,15 @@ class AsyncReservoir:
         self._check_open()
         return await asyncio.get_running_loop().run_in_executor(self._threads, action)
 
-    async def _close(self) -> None:
-        await self._gatherer.close()
-        await asyncio.to_thread(self._threads.shutdown)
-        await asyncio.to_thread(self._engine.close)
+    def _here(self) -> _OnLoop:
+        if self._latest is None or self._latest.loop is not asyncio.get_running_loop():
+            self._latest = _OnLoop(bridge.Gatherer(self._engine, self._writer))
+        return self._latest
+
+    def _close(self) -> None:
+        with self._one_close:
+            self._threads.shutdown()
+            self._writer.end(self._engine.close)
 
     def _check_open(self) -> None:
         self._engine.check_not_forked()
@@ -271,11 +303,10 @@ class AsyncReservoir:
 
     def _check_may_write(self) -> None:
         self._check_open()
-        if self._open_transaction:
-            self._check_not_nested()
+        self._check_not_nested()
 
     def _check_not_nested(self) -> None:
-        if self._open_transaction in _inside.get():
+        if (tx := self._here().open_transaction) and tx in _inside.get():
             raise nested_call()
 
 
