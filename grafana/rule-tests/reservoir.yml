@@ -222,6 +222,24 @@ tests:
               summary: "capped forgets idempotency keys early."
               runbook_url: docs/runbook.md#reservoirkeysshortened
 
+  - name: a wrong secret fires, and neither one slip nor a scanner does
+    interval: 1m
+    input_series:
+      - series: 'reservoir_http_denied_total{instance="rotated", cause="wrong_signature"}'
+        values: "0+1x15"
+      - series: 'reservoir_http_denied_total{instance="slip", cause="wrong_token"}'
+        values: "0x5 1x10"
+      - series: 'reservoir_http_denied_total{instance="scanned", cause="no_credentials"}'
+        values: "0+100x15"
+    alert_rule_test:
+      - alertname: ReservoirCredentialsWrong
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: rotated, cause: wrong_signature }
+            exp_annotations:
+              summary: "rotated is turning requests away: wrong_signature."
+              runbook_url: docs/runbook.md#reservoircredentialswrong
+
   - name: a lasting outage downstream fires, and a short one does not
     interval: 1m
     input_series:

@@ -114,6 +114,14 @@ groups:
           summary: "Maintenance on {{ $labels.instance }} does not finish."
           runbook_url: docs/runbook.md#reservoirmaintenancestalled
 
+      - alert: ReservoirCredentialsWrong
+        expr: increase(reservoir_http_denied_total{cause=~"wrong_token|wrong_signature"}[15m]) > 5
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} is turning requests away: {{ $labels.cause }}."
+          runbook_url: docs/runbook.md#reservoircredentialswrong
+
       - alert: ReservoirKeysShortened
         expr: reservoir_keys_shortened_to_seconds >= 0
         for: 15m
