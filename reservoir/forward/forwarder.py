@@ -13,9 +13,11 @@ from reservoir.aio import AsyncReservoir, engine_of
 from reservoir.errors import InvalidRequest, StorageFailed
 from reservoir.events import Event
 from reservoir.forward.function_sink import FunctionSink
-from reservoir.forward.leases import Leases
+from reservoir.forward.hand import Action, Verdict
+from reservoir.forward.leases import Leases, earlier_rejections
 from reservoir.forward.pace import State, backoff_seconds
-from reservoir.forward.policy import Action, Claim, Policy, Send, Verdict
+from reservoir.forward.planner import Claim
+from reservoir.forward.policy import Policy, Send
 from reservoir.forward.report import Report, log
 from reservoir.forward.settings import ForwardSettings
 from reservoir.forward.sink import Failure, Kind, Sink, describe
@@ -59,7 +61,15 @@ class Forwarder:
         self._started = True
         outbox = (await self._buffer.snapshot()).owner is not None
         settings = replace(self._settings, ordered=True) if outbox else self._settings
-        run = _Run(self._buffer, self._sink, settings, self._report, outbox=outbox)
+        policy = Policy(
+            settings,
+            self._sink,
+            Random(),
+            outbox=outbox,
+            remote=not isinstance(self._sink, FunctionSink),
+            earlier_rejections=await earlier_rejections(self._buffer, settings.max_rejections),
+        )
+        run = _Run(self._buffer, self._sink, settings, self._report, policy)
         log.info("forwarding to %s", self._sink.name)
         try:
             await run.work_until(lambda: self._stopping)
@@ -81,15 +91,14 @@ class _Run:
         sink: Sink,
         settings: ForwardSettings,
         report: Report,
-        *,
-        outbox: bool,
+        policy: Policy,
     ) -> None:
         self._sink = sink
         self._settings = settings
         self._report = report
         self._now = engine_of(buffer).clock.monotonic
         self._random = Random()
-        self._policy = Policy(settings, sink, self._random, outbox=outbox)
+        self._policy = policy
         self._leases = Leases(buffer, settings, report)
 
         self._changed = asyncio.Event()
@@ -146,7 +155,7 @@ class _Run:
         while self._ended:
             self._judge(self._ended.popleft(), now)
         while send := policy.next_send(now):
-            task = asyncio.create_task(self._send(send.events))
+            task = asyncio.create_task(self._send(send))
             self._sends[task] = send
             task.add_done_callback(self._send_ended)
         self._report.in_flight = policy.in_flight
@@ -177,17 +186,17 @@ class _Run:
             self._start("claim", self._claim(claim))
         return again_at
 
-    async def _send(self, events: list[Event]) -> Failure | None:
-        timeout = asyncio.timeout(self._settings.timeout_seconds)
+    async def _send(self, send: Send) -> Failure | None:
+        timeout = asyncio.timeout(send.timeout_seconds)
         try:
             async with timeout:
-                failure = await self._sink.send(events)
+                failure = await self._sink.send(send.events)
         except Exception as error:
             # Whatever one event can provoke in a sink must not end delivery for all.
             failure = Failure(Kind.FAILED, describe(error))
         # Even if it returned: a function that swallows its cancellation has not done its work.
         if timeout.expired():
-            return Failure(Kind.FAILED, f"no answer within {self._settings.timeout_seconds:g} s")
+            return Failure(Kind.FAILED, f"no answer within {send.timeout_seconds:g} s")
         return failure
 
     def _judge(self, task: asyncio.Task[Failure | None], now: float) -> None:
@@ -197,6 +206,7 @@ class _Run:
         self._policy.finished(send, failure, now)
         self._report.backing_off = self._policy.pace.state is State.BACKOFF
         self._report.blocked = self._report.backing_off and self._settings.ordered
+        self._report.rejects_all = self._policy.rejects_all
         self._report.sent(send.events, failure, now - send.started_at)
 
     async def _claim(self, claim: Claim) -> None:

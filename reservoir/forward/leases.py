@@ -8,7 +8,9 @@ from contextlib import suppress
 from reservoir.aio import AsyncReservoir
 from reservoir.errors import LeaseLost, StorageFailed
 from reservoir.events import Event
-from reservoir.forward.policy import CLAIM_BYTES, Action, Claim, Verdict
+from reservoir.forward.hand import Action, Verdict
+from reservoir.forward.planner import CLAIM_BYTES, Claim
+from reservoir.forward.rejections import earlier_run
 from reservoir.forward.report import Report
 from reservoir.forward.settings import ForwardSettings
 
@@ -28,6 +30,8 @@ class Leases:
 
     async def claim(self, claim: Claim) -> list[Event]:
         events = await self._claim_later(claim.depth) if claim.depth else []
+        if claim.after:
+            events = await self._claim_after(claim.after)
         events = events or await self._buffer.claim(
             claim.limit,
             lease_seconds=self._settings.lease_seconds,
@@ -46,12 +50,13 @@ class Leases:
         async with self._buffer.read() as view:
             skip, step = round(depth * (view.last_seq - oldest[0].seq)), 1
         while skip > 0:
-            after = oldest[0].seq + skip - 1
-            lease_seconds = self._settings.lease_seconds
-            if events := await self._buffer.claim(after=after, lease_seconds=lease_seconds):
+            if events := await self._claim_after(oldest[0].seq + skip - 1):
                 return events
             skip, step = skip - step, 2 * step
         return []
+
+    async def _claim_after(self, seq: int) -> list[Event]:
+        return await self._buffer.claim(after=seq, lease_seconds=self._settings.lease_seconds)
 
     async def extend(self) -> None:
         for events in _slices(list(self.held.values())):
@@ -97,6 +102,24 @@ class Leases:
                 return self._buffer.retry(events, delay_seconds=delay_seconds, error=error)
             case Action.DEAD_LETTER:
                 return self._buffer.dead_letter(events, error=error)
+
+
+async def earlier_rejections(buffer: AsyncReservoir, most: int | None) -> int:
+    """How far a run of rejections had got before this start, counted up to about `most`."""
+    if most is None or not (await buffer.snapshot()).dead_letter_rows:
+        return 0
+    async with buffer.read() as view:
+        oldest = view.last_seq + 1
+    for state in ("pending", "replaying"):
+        oldest = min([oldest, *(event.seq for event in await buffer.events(state=state, limit=1))])
+    dead: set[int] = set()
+    after = max(oldest - 1 - most, 0)
+    while len(dead) < 2 * most and (
+        page := await buffer.events(state="dead_letter", after=after, max_bytes=CLAIM_BYTES)
+    ):
+        dead.update(event.seq for event in page if event.attempts)  # the others expired unsent
+        after = page[-1].seq
+    return earlier_run(dead, oldest)
 
 
 def _slices(events: list[Event]) -> list[list[Event]]:

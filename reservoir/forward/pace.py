@@ -1,8 +1,9 @@
 """How fast the whole loop may go. No I/O.
 
     state     sends                      moves on
-    FLOWING   a window that widens by    to CHECKING when several untried events fail in a row
-              one with every answer      to BACKOFF when the failure is plainly an outage
+    FLOWING   a window that widens by    to CHECKING when several untried events fail in a row,
+              one with every answer      or too many are rejected;
+                                         to BACKOFF when the failure is plainly an outage
     CHECKING  one later event, at once   to FLOWING if it is answered, else to BACKOFF
     BACKOFF   one later event per wait   to FLOWING if it is answered, else the wait doubles
 
@@ -83,6 +84,16 @@ class Pace:
             self._untried_failures += untried
             if self._untried_failures >= self._patience:
                 self.state = State.CHECKING
+
+    def doubted(self, now: float, *, probe: bool) -> None:
+        """An event was rejected, after too many others for that to be believed."""
+        if probe or self._settings.ordered:
+            self._back_off(now)
+        elif self.state is State.FLOWING:
+            self.state = State.CHECKING
+
+    def skip_wait(self) -> None:
+        self._window = 1
 
     def _back_off(self, now: float) -> None:
         wait_seconds = backoff_seconds(self._settings, self.waits, self._random)

@@ -7,7 +7,7 @@ from collections import Counter
 
 from reservoir.errors import StorageFailed
 from reservoir.events import Event
-from reservoir.forward.policy import Action, Verdict
+from reservoir.forward.hand import Action, Verdict
 from reservoir.forward.sink import Failure, Kind
 
 log = logging.getLogger("reservoir.forward")
@@ -23,7 +23,7 @@ class Report:
         self.delivered = self.dead_lettered = self.leases_lost = self.storage_failures = 0
         self.failures: Counter[Kind] = Counter()
         self.failures_in_a_row = self.in_flight = 0
-        self.backing_off = self.blocked = False
+        self.backing_off = self.blocked = self.rejects_all = False
         self.send_seconds_sum = 0.0
         self.send_seconds_counts = [0] * len(SEND_SECONDS_BOUNDS)
         self._warned_at: dict[str, float] = {}
@@ -40,7 +40,13 @@ class Report:
             return
         self.failures[failure.kind] += 1
         self.failures_in_a_row += 1
-        if self.blocked:
+        if self.backing_off and self.rejects_all and failure.kind is Kind.REJECTED:
+            self._owes_all_clear |= self._warn(
+                "forwarding to %s waits, because it rejects every event. Mend it or, if they are"
+                " really bad, raise max_rejections (--forward-max-rejections). Event %d: %s",
+                *(self._sink_name, events[0].seq, failure.error),
+            )
+        elif self.blocked:
             self._owes_all_clear |= self._warn(
                 "forwarding to %s is blocked, in strict order, by event %d: %s",
                 *(self._sink_name, events[0].seq, failure.error),

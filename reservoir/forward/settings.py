@@ -20,14 +20,16 @@ class ForwardSettings:
     backoff_seconds: float = 0.1  # the first wait; it doubles, with jitter
     max_backoff_seconds: float = 30.0
     max_retry_after_seconds: float = 300.0
+    max_rejections: int | None = 100  # in a row; more, with no delivery, are an outage
     max_strikes: int | None = 5  # failures of one event while others were delivered
     suspect_seconds: float = 10.0  # how long it may still recover after that many
-    max_lapses: int | None = 3  # leases that ran out, as when an event kills its consumer
+    max_lapses: int | None = 3  # crashes with one event claimed, all but the first with it alone
 
     def __post_init__(self) -> None:
         checked_integer("concurrency", self.concurrency, 1, 1_000)
-        if self.max_strikes is not None:
-            checked_integer("max_strikes", self.max_strikes, 1)
+        for name in ("max_rejections", "max_strikes"):
+            if getattr(self, name) is not None:
+                checked_integer(name, getattr(self, name), 1)
         if self.max_lapses is not None:
             # The first lapse is shared with every event that was claimed beside the culprit.
             checked_integer("max_lapses", self.max_lapses, 2)

@@ -7,7 +7,9 @@ from itertools import count
 from random import Random
 
 from reservoir.forward import ForwardSettings
-from reservoir.forward.policy import Action, Policy
+from reservoir.forward.hand import Action
+from reservoir.forward.policy import Policy
+from reservoir.forward.rejections import earlier_run
 from reservoir.forward.sink import Failure, Kind, Sink
 
 REJECTED = Failure(Kind.REJECTED, "HTTP 400")
@@ -27,6 +29,7 @@ class Row:
     size: int = 100
     lapses: int = 0
     held: bool = False
+    error: str | None = None
 
 
 class Batcher(Sink):
@@ -41,9 +44,15 @@ class Batcher(Sink):
 
 
 class Simulation:
-    """`downstream(seqs, now)` gives a Failure or None; `latency(seqs)` how long it takes."""
+    """`downstream(seqs, now)` gives a Failure or None; `latency(seqs)` how long it takes.
 
-    def __init__(self, downstream, *, seed=0, latency=None, batch_events=1, outbox=False, **named):
+    The sink is a function in the forwarder's process, unless it is `remote`.
+    """
+
+    def __init__(
+        self, downstream, *, seed=0, latency=None, batch_events=1, outbox=False, remote=False,
+        **named,
+    ):  # fmt: skip
         self.downstream = downstream
         self.random = Random(seed)
         self.latency = latency or (lambda _: self.random.uniform(0.002, 0.01))
@@ -55,7 +64,7 @@ class Simulation:
         self.dead = {}  # seq: error
         self.most_in_flight = self.claims = 0
         self._seqs = count(1)
-        self._sink, self._outbox = Batcher(batch_events), outbox
+        self._sink, self._outbox, self._remote = Batcher(batch_events), outbox, remote
         self._start()
 
     def append(self, events):
@@ -75,7 +84,7 @@ class Simulation:
             try:
                 waiting_for_work = self._step()
             except Crash:
-                self._restart()
+                self.kill()
                 continue
             times = [end, self.policy.wake_at(self.now)]
             times += [answer[0] for answer in self._answers[:1]]
@@ -85,15 +94,25 @@ class Simulation:
         return self
 
     def _start(self):
-        self.policy = Policy(self.settings, self._sink, self.random, outbox=self._outbox)
+        oldest = min(self.rows, default=len(self.dead) + len(self.delivered) + 1)
+        self.policy = Policy(
+            self.settings,
+            self._sink,
+            self.random,
+            outbox=self._outbox,
+            remote=self._remote,
+            earlier_rejections=earlier_run(self.dead.keys(), oldest),
+        )
         self._answers = []
 
-    def _restart(self):
+    def kill(self):
+        """End the process without warning, and start it again."""
         for row in self.rows.values():
             if row.held:
                 row.held, row.due_at = False, self.now + self.settings.lease_seconds
                 row.lapses += 1
         self._start()
+        return self
 
     def _step(self):
         policy = self.policy
@@ -115,13 +134,19 @@ class Simulation:
         self.sends.append((self.now, seqs))
         self.most_in_flight = max(self.most_in_flight, self.policy.in_flight)
         failure = self.downstream(seqs, self.now)
-        answered_at = self.now + self.latency(seqs)
+        seconds = self.latency(seqs)
+        if seconds > send.timeout_seconds:
+            seconds, failure = send.timeout_seconds, Failure(Kind.FAILED, "no answer")
+        answered_at = self.now + seconds
         heapq.heappush(self._answers, (answered_at, len(self.sends), send, failure))
 
     def _claim(self, claim):
         if self.settings.ordered and any(row.held for row in self.rows.values()):
             return []
         due = [row for row in self.rows.values() if not row.held and row.due_at <= self.now]
+        if self.settings.ordered and due[:1] != list(self.rows.values())[:1]:
+            return []
+        due = [row for row in due if row.seq > claim.after] or due
         start = math.floor(claim.depth * (len(due) - 1))
         rows = due[start : start + claim.limit]
         for row in rows:
@@ -134,6 +159,7 @@ class Simulation:
             for row in rows:
                 assert row.held, "two verdicts on one claim"
                 row.held, row.due_at = False, self.now + delay_seconds
+                row.error = error or row.error
                 if action is Action.ACK:
                     self.delivered[self.rows.pop(row.seq).seq] = self.now
                 elif action is Action.DEAD_LETTER:

@@ -180,6 +180,55 @@ async def test_when_all_is_rejected_ingress_shuts_and_no_dead_letter_goes(open_b
     assert await dead_letters(buffer) == dict.fromkeys(numbered(25), "HTTP 422")
 
 
+@pytest.mark.parametrize("ordered", [False, True])
+async def test_a_bad_deploy_costs_a_hundred_events_across_restarts(buffer, caplog, ordered):
+    mended, taken = False, []
+
+    async def sink(event):
+        if not mended:
+            raise BadEvent("unknown field")
+        taken.append(event.body)
+
+    await buffer.append_many(numbered(60))
+    await drain(buffer, sink, ordered=ordered)
+    await buffer.append_many(numbered(240, 60))
+    for _ in range(3):
+        async with forwarding(buffer, sink, ordered=ordered) as forwarder:
+            await until(lambda: metric(forwarder, "backing_off"))
+        assert (await buffer.snapshot()).dead_letter_rows == 100
+    assert "rejects every event" in caplog.text
+    mended = True
+    await drain(buffer, sink, ordered=ordered)
+    assert sorted([*taken, *await dead_letters(buffer)]) == sorted(numbered(300))
+
+
+async def test_a_good_event_is_found_among_many_that_are_rejected(buffer, downstream):
+    downstream.answer = lambda request: 200 if request.body == b"40" else 400
+    await buffer.append_many(numbered(80))
+    async with forwarding(buffer, HttpSink(downstream.url), max_rejections=5):
+        await until(lambda: downstream.taken)
+    assert (await buffer.snapshot()).dead_letter_rows <= 10
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+async def test_leases_that_lapsed_in_an_outage_cost_no_event_and_little_speed(open_buffer, ordered):
+    clock, in_flight = FakeClock(), []
+
+    async def sink(event):
+        in_flight.append(metric(forwarder, "in_flight"))
+        clock.advance(0.2)
+        await asyncio.sleep(0.005)
+
+    buffer = await open_buffer(clock=clock)
+    await buffer.append_many(numbered(60))
+    for _ in range(5):
+        assert len(await buffer.claim(60, lease_seconds=1)) == 60
+        clock.advance(2)
+    async with forwarding(buffer, sink, ordered=ordered) as forwarder:
+        await until_figure(buffer, "pending_rows", 0)
+    assert (await dead_letters(buffer), max(in_flight) > 1) == ({}, not ordered)
+
+
 # Order and pace
 
 
@@ -358,6 +407,7 @@ async def test_a_forwarder_that_was_stopped_first_sends_nothing_and_runs_once(bu
         {"timeout_seconds": 0},
         {"lease_seconds": -1},
         {"backoff_seconds": "1s"},
+        {"max_rejections": 0},
         {"max_strikes": 0},
         {"max_lapses": 1},
     ],

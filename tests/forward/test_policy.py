@@ -254,6 +254,120 @@ def test_events_that_kill_the_forwarder_are_dead_lettered_alone(killers, ordered
     assert len(run.delivered) == 100 - len(killers)
 
 
+# A long run of rejections is an outage
+
+
+@pytest.mark.parametrize(
+    "named", [{}, {"ordered": True}, {"batch_events": 50}, {"concurrency": 200}]
+)
+@pytest.mark.parametrize("start", [0, 0.4])
+def test_a_downstream_that_rejects_everything_costs_a_hundred_events_at_most(named, start):
+    # Deliveries are the slower answer, so some come in after the rejections have begun.
+    run = Simulation(down(start, 150, REJECTED), **named)
+    run.latency = lambda _: 0.05 if run.now < start else 0.001
+    run.append(300).run(start).append(300).run(149)
+    assert (len(run.dead), run.policy.pace.state) == (100, State.BACKOFF)
+    assert sum(at > 90 for at, _ in run.sends) < 60 * 7
+    assert len(run.run(60).delivered) == 500
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+@pytest.mark.parametrize("kill_after_events", [7, 60, 150])
+def test_restarts_and_slow_traffic_do_not_renew_the_hundred(ordered, kill_after_events):
+    run = Simulation(down(0, 400, REJECTED), ordered=ordered)
+    for _ in range(300 // kill_after_events):
+        run.trickle(kill_after_events, 1).kill()
+    assert (len(run.run(300).dead), run.rows) == (100, {})
+
+
+@pytest.mark.parametrize(("good", "bad_after"), [(1, 0), (500, 0), (1, 1000), (30, 1000)])
+def test_good_events_get_past_a_thousand_that_are_really_bad(good, bad_after):
+    wanted = range(1001, 1001 + good)
+    run = Simulation(lambda seqs, now: None if seqs[0] in wanted else REJECTED)
+    run.append(1000 + good + bad_after).run(150 if bad_after else 3)
+    assert sorted(run.delivered) == list(wanted)
+
+
+def test_really_bad_events_are_all_set_aside_as_good_ones_arrive():
+    run = Simulation(failing(range(1, 1001), REJECTED)).append(1000).trickle(10, 31)
+    assert (len(run.dead), len(run.delivered)) == (1000, 10)
+
+
+def test_a_lone_rejection_is_set_aside_at_once_after_a_run_has_ended():
+    run = Simulation(lambda seqs, now: REJECTED if now < 60 or seqs == [201] else None)
+    assert 201 in run.append(200).run(120).kill().append(1).run(0.02).dead
+
+
+def test_rejections_mixed_with_failures_give_no_strikes():
+    dice = Random(0)
+    run = Simulation(
+        lambda _, now: dice.choice([REJECTED, FAILED, DROPPED]) if now < HOUR else None
+    )
+    run.append(500).run(HOUR + 90)
+    assert (list(run.dead.values()), len(run.delivered)) == (["HTTP 400"] * 100, 400)
+
+
+def test_max_rejections_none_believes_every_rejection():
+    run = Simulation(down(0, HOUR, REJECTED), max_rejections=None)
+    assert len(run.append(500).run(5).dead) == 500
+
+
+# Crashes
+
+
+@pytest.mark.parametrize("failure", [None, REFUSED, FAILED, DROPPED])
+@pytest.mark.parametrize("ordered", [False, True])
+@pytest.mark.parametrize("events", [1, 2, 100])
+@pytest.mark.parametrize(("remote", "life_seconds"), [(True, 0.1), (True, 5), (False, 5)])
+def test_crashes_during_an_outage_dead_letter_nothing(
+    failure, ordered, events, remote, life_seconds
+):
+    run = Simulation(
+        down(0, HOUR, failure or FAILED), ordered=ordered, remote=remote, lease_seconds=0.01
+    )
+    run.latency = lambda _: 0.005 if run.now >= HOUR else 0.06 if failure else 30  # None: it hangs
+    run.append(events)
+    for _ in range(20):
+        run.run(life_seconds).kill()
+    run.run(2 * HOUR)
+    assert (len(run.delivered), run.dead) == (events, {})
+
+
+@pytest.mark.parametrize("latency_seconds", [0.005, 2])
+@pytest.mark.parametrize(("killers", "events"), [({1}, 1), ({1, 2}, 2), ({9}, 9), ({300}, 400)])
+def test_a_killer_is_found_wherever_it_stands_even_after_an_outage(
+    killers, events, latency_seconds
+):
+    def downstream(seqs, now):
+        if now >= 100 and killers & set(seqs):
+            raise Crash
+        return FAILED if now < 100 else None
+
+    run = Simulation(downstream, latency=lambda _: latency_seconds).append(events)
+    for _ in range(5):
+        run.run(0.001).kill().run(31)
+    assert (set(run.run(HOUR).dead), run.rows) == (killers, {})
+
+
+@pytest.mark.parametrize("concurrency", [2, 8, 64])
+@pytest.mark.parametrize("kills", [1, 2, 4])
+def test_full_speed_returns_within_a_few_sends_of_a_crash(concurrency, kills):
+    run = Simulation(healthy, latency=lambda _: 0.2, concurrency=concurrency).append(3000)
+    for row in run.rows.values():
+        row.lapses = kills
+    before = len(run.run(3.5).delivered)
+    assert len(run.run(4).delivered) - before >= 0.95 * 4 * concurrency / 0.2
+
+
+def test_a_crash_loop_beside_a_healthy_downstream_dead_letters_nothing():
+    for seed in SEEDS:
+        run = Simulation(healthy, seed=seed, latency=lambda _: 0.2, remote=True, lease_seconds=0.1)
+        run.append(1000)
+        for _ in range(10):
+            run.run(run.random.uniform(0.5, 3)).kill()
+        assert (len(run.run(60).delivered), run.dead) == (1000, {})
+
+
 # Batches
 
 

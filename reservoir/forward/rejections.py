@@ -1,0 +1,37 @@
+"""Whether a rejection is believed. No I/O.
+
+After a bad deploy, a downstream may reject every event. So only `max_rejections` in a row are
+believed, and it takes a delivery to start the count again. That delivery must have been sent
+after them: one that was already under way says nothing of the downstream as it is now.
+"""
+
+from collections.abc import Set
+
+
+class Rejections:
+    def __init__(self, max_in_a_row: int | None, earlier: int) -> None:
+        self._max_in_a_row = max_in_a_row
+        self.total = earlier
+        self._before_last_delivery = 0
+
+    def believable(self) -> bool:
+        in_a_row = self.total - self._before_last_delivery
+        return self._max_in_a_row is None or in_a_row < self._max_in_a_row
+
+    def believed(self) -> None:
+        self.total += 1
+
+    def delivered(self, total_when_sent: int) -> None:
+        self._before_last_delivery = max(self._before_last_delivery, total_when_sent)
+
+
+def earlier_run(dead_seqs: Set[int], oldest_unsettled: int) -> int:
+    """How many were set aside in a row before this start, so that a restart renews nothing.
+
+    The file does not say in which order events ended. They are sent oldest first, so the run is
+    taken to be the dead letters from the last gap before the oldest unsettled event onwards.
+    """
+    start = oldest_unsettled
+    while start - 1 in dead_seqs:
+        start -= 1
+    return sum(seq >= start for seq in dead_seqs)
