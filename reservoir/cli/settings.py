@@ -153,6 +153,9 @@ class ForwardSection(Section):
     forward_max_retry_after: values.Duration = _setting(
         "The longest Retry-After that is obeyed.", keyword="max_retry_after_seconds"
     )
+    forward_max_rejections: values.CountOrOff = _setting(
+        "Take more rejections than this in a row for an outage.", keyword="max_rejections"
+    )
     forward_max_strikes: values.CountOrOff = _setting(
         "Dead-letter an event that fails this often while others succeed.", keyword="max_strikes"
     )
@@ -160,7 +163,7 @@ class ForwardSection(Section):
         "How long such an event may still recover.", keyword="suspect_seconds"
     )
     forward_max_lapses: values.CountOrOff = _setting(
-        "Dead-letter an event that outlives this many leases.", keyword="max_lapses"
+        "Dead-letter an event that causes this many crashes.", keyword="max_lapses"
     )
 
 
