@@ -303,7 +303,8 @@ class AsyncReservoir:
 
     def _check_may_write(self) -> None:
         self._check_open()
-        self._check_not_nested()
+        if self._latest and self._latest.open_transaction:
+            self._check_not_nested()
 
     def _check_not_nested(self) -> None:
         if (tx := self._here().open_transaction) and tx in _inside.get():

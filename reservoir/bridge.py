@@ -11,7 +11,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, suppress
 from queue import Empty, SimpleQueue
@@ -71,7 +71,7 @@ class Gatherer:
         self._thread = thread
         self._queued: deque[tuple[Request, asyncio.Future[Any]]] = deque()
         self._committing = False
-        self._outcomes: deque[tuple[asyncio.Future[Any], Any]] = deque()
+        self._outcomes: deque[tuple[Sequence[asyncio.Future[Any]], list[Any]]] = deque()
         self._dispatch_is_coming = False
         self._watched_until = 0.0
 
@@ -106,16 +106,16 @@ class Gatherer:
                 outcomes = self._engine.perform_all(requests)
             except Exception as error:
                 outcomes = [error] * len(group)
-            self._outcomes.extend(zip(futures, outcomes, strict=True))
+            self._outcomes.append((futures, outcomes))
         self._committing = False
         call_on(self.loop, self._answer)
 
     def _answer(self) -> None:
         while self._outcomes:
-            future, outcome = self._outcomes[0]
-            if not future.done():
-                future.set_result(outcome)
-            self._outcomes.popleft()  # only now, or an interrupt would lose it
+            for future, outcome in zip(*self._outcomes[0], strict=True):
+                if not future.done():
+                    future.set_result(outcome)
+            self._outcomes.popleft()  # only now, or an interrupt would lose the rest
         # After the tasks just woken, so that their next requests join the same group.
         self.loop.call_soon(self._dispatch)
 

@@ -46,7 +46,7 @@ class Maintenance:
             retention.prune_delivered,
             retention.purge_old_dead_letters,
             retention.expire_pending,
-            keys.Sweep().step,
+            keys.sweep,
             space.reclaim,
         ]
 

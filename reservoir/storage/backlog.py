@@ -1,13 +1,16 @@
 """Reading events in order of seq, through an index, at a cost that ignores the backlog's size."""
 
-from collections.abc import Iterable
-from contextlib import closing
-from typing import Any, get_args
+import heapq
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import AbstractContextManager, closing, nullcontext
+from itertools import chain, islice
+from operator import itemgetter
+from typing import Any, NamedTuple, get_args
 
-import apsw
 import msgspec
 
 from reservoir.events import Event, State
+from reservoir.storage.bookmarks import Run
 from reservoir.storage.ledger import PENDING, REPLAYING
 from reservoir.storage.work import View
 
@@ -17,9 +20,14 @@ Row = tuple[Any, ...]
 SEQ, SIZE, STATE, DUE_AT, COMMIT_ID = range(5)
 
 _EVENT = "printf('%016x-%d', commit_id, e.seq), body, content_type, key, headers, accepted_at"
-_FRESH_ONLY = """FROM reservoir_events AS e WHERE seq > max(:after, :fresh_seq - 1)
-    AND NOT EXISTS (SELECT 1 FROM reservoir_states WHERE seq = e.seq)"""
+_FRESH_ONLY = """FROM reservoir_events AS e WHERE seq > ? AND seq <= ?
+    AND NOT EXISTS (SELECT 1 FROM reservoir_states WHERE seq = e.seq) ORDER BY seq"""
 _FRESH = f"SELECT seq, size, {PENDING}, 0, commit_id, 0, 0, NULL, {_EVENT} {_FRESH_ONLY}"
+
+
+class Query(NamedTuple):
+    touched: str
+    with_fresh: bool
 
 
 def _touched(index: str, condition: str) -> str:
@@ -32,27 +40,63 @@ def _in_state(state: int) -> str:
     return _touched("reservoir_by_state", f"state = {state}")
 
 
-def _merged(*sources: str) -> str:
+def _merged(*sources: str, with_fresh: bool = False) -> Query:
     """Each source is already in order, so SQLite merges them as it goes and sorts nothing."""
-    return " UNION ALL ".join(sources) + " ORDER BY 1"
+    return Query(" UNION ALL ".join(sources) + " ORDER BY 1", with_fresh)
 
 
-DUE = _merged(_touched("reservoir_by_due", "due_at = 0"), _FRESH)
+DUE = _merged(_touched("reservoir_by_due", "due_at = 0"), with_fresh=True)
 DUE_AGAIN = _merged(_touched("reservoir_by_due", "due_at = 0"))
-UNSETTLED = _merged(_in_state(PENDING), _in_state(REPLAYING), _FRESH)
+UNSETTLED = _merged(_in_state(PENDING), _in_state(REPLAYING), with_fresh=True)
 
-_LISTINGS: dict[State | None, str] = {
+_LISTINGS: dict[State | None, Query] = {
     **{name: _merged(_in_state(state)) for state, name in enumerate(STATES)},
-    "pending": _merged(_in_state(PENDING), _FRESH),
-    None: _merged(*map(_in_state, range(len(STATES))), _FRESH),
+    "pending": _merged(_in_state(PENDING), with_fresh=True),
+    None: _merged(*map(_in_state, range(len(STATES))), with_fresh=True),
 }
 
 _decode_headers = msgspec.json.Decoder(dict[str, str]).decode
 
 
-def scan(view: View, query: str, after: int) -> closing[apsw.Cursor]:
+def scan(view: View, query: Query, after: int) -> closing[Generator[Row, None, None]]:
     """An open cursor would pin the WAL, so this comes ready for `with`."""
-    return closing(view.db.execute(query, {"after": after, "fresh_seq": view.ledger.fresh_seq}))
+    return closing(_rows(view, query, after))
+
+
+def _rows(view: View, query: Query, after: int) -> Generator[Row, None, None]:
+    fresh = _fresh(view, after, lambda run: closing(view.db.execute(_FRESH, run)))
+    with closing(view.db.execute(query.touched, {"after": after})) as touched, closing(fresh):
+        if not query.with_fresh:
+            yield from touched
+        elif first := next(touched, None):
+            yield from heapq.merge(chain([first], touched), fresh, key=itemgetter(SEQ))
+        else:
+            yield from fresh
+
+
+def _fresh(
+    view: View, after: int, select: Callable[[Run], AbstractContextManager[Iterable[Any]]]
+) -> Generator[Any, None, None]:
+    """The fresh events. No index finds them, so the touched ones between are walked over once."""
+    bookmarks, at = view.bookmarks, max(after, view.ledger.fresh_seq - 1)
+    for run in bookmarks.maybe_fresh(at):
+        with select(run) as rows:
+            for row in rows:
+                if row[SEQ] != (at := at + 1):
+                    bookmarks.note_touched(at - 1, row[SEQ] - 1)
+                    at = row[SEQ]
+                yield row
+    bookmarks.note_touched(at, view.ledger.next_seq - 1)
+
+
+def note_taken(view: View, after: int, last: int) -> None:
+    """Record that every fresh event after one seq, up to another, has just been touched."""
+    ledger = view.ledger
+    if after >= ledger.fresh_seq:
+        view.bookmarks.note_touched(after, last)
+    else:  # they were at the front, so the mark moves past them and past what is known to follow
+        last, _ = next(view.bookmarks.maybe_fresh(max(last, ledger.fresh_seq - 1)))
+        ledger.fresh_seq = last + 1
 
 
 def take(rows: Iterable[Row], limit: int, max_bytes: int) -> list[Row]:
@@ -106,8 +150,9 @@ def any_awaits_settling(view: View) -> bool:
 
 def oldest_fresh(view: View, limit: int) -> list[list[Any]]:
     """The seq and `since` of each."""
-    source = f"SELECT seq, since {_FRESH_ONLY} ORDER BY seq LIMIT {limit}"
-    return view.db.table("seq, since", source, {"after": 0, "fresh_seq": view.ledger.fresh_seq})
+    source = f"SELECT seq, since {_FRESH_ONLY} LIMIT {limit}"
+    fresh = _fresh(view, 0, lambda run: nullcontext(view.db.table("seq, since", source, run)))
+    return list(islice(fresh, limit))
 
 
 def oldest_pending_seconds(view: View) -> float | None:

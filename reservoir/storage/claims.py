@@ -80,8 +80,8 @@ def claim(
     transitions.claim(write, [row[SEQ] for row in rows], token, write.now + lease_seconds)
     sizes = [row[SIZE] for row in rows if row[STATE] == PENDING]
     write.ledger.move(PENDING, REPLAYING, len(sizes), sum(sizes))
-    if after < write.ledger.fresh_seq and query is not backlog.DUE_AGAIN:  # it skipped none
-        write.ledger.fresh_seq = max(write.ledger.fresh_seq, rows[-1][SEQ] + 1)
+    if query.with_fresh:
+        backlog.note_taken(write, after, rows[-1][SEQ])
     return backlog.as_events(rows, token)
 
 
@@ -100,11 +100,17 @@ def release_due(write: Write, at_least: int = 0) -> bool:
 def ack(write: Write, leases: Leases) -> int:
     keep = retention.keeps_delivered(write)
     before = write.ledger.pending_rows
+
+    def account() -> None:
+        write.acknowledged += (count := before - write.ledger.pending_rows)
+        retention.pay_for_delivered(write, count)
+
     try:
         count = _settle(write, transitions.ACK if keep else transitions.ACK_AND_FORGET, leases)
-    finally:
-        write.acknowledged += before - write.ledger.pending_rows  # even if others were lost
-    retention.enforce_delivered_cap(write, count)
+    except LeaseLost:
+        account()  # the others are acknowledged all the same
+        raise
+    account()
     return count
 
 
@@ -116,6 +122,7 @@ def retry(write: Write, leases: Leases, delay_seconds: float, error: str | None)
 def dead_letter(write: Write, leases: Leases, error: str | None) -> int:
     if write.settings.owner is not None:
         raise InvalidRequest("nothing is dead-lettered in an outbox: retry it, or acknowledge it")
+    retention.pay_for_dead_letters(write, sum(map(len, leases.values())))
     return _settle(write, transitions.REJECT, leases, error=_fitted(write, error))
 
 

@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from reservoir import admission
 from reservoir.blocks import block
 from reservoir.errors import ReservoirError, StorageFailed
-from reservoir.storage import ledger, opening, space
+from reservoir.storage import keys, ledger, opening, space
+from reservoir.storage.bookmarks import Bookmarks
 from reservoir.storage.clock import ReservoirTime
 from reservoir.storage.faults import failure, translated
 from reservoir.storage.headroom import Headroom
@@ -40,6 +41,7 @@ class Store:
         self.commit_has_begun = False  # in the latest transaction, which may then be on disk
         self._options = options
         self._random = Random()
+        self._bookmarks = Bookmarks()
         self._left: tuple[int, ledger.Ledger] | None = None  # by the last commit here
         try:
             with translated():
@@ -64,11 +66,14 @@ class Store:
     def read(self) -> Generator[View, None, None]:
         if self.read_only:
             self.peers.attach(writable=False)  # a writer may have made the file since
+        bookmarks = replace(self._bookmarks)
         with self.readers.lend() as db:
             with translated():
                 stored = ledger.load(db)
             self.settings = settings = ledger.decode_settings(stored.settings)
-            yield View(db, stored, settings, self._time.now(stored), self._options.clock.time())
+            now, wall_time = self._time.now(stored), self._options.clock.time()
+            yield View(db, stored, settings, now, wall_time, bookmarks)
+        self._bookmarks.learn_from(bookmarks)
 
     def write(self, work: Callable[[Write, *Ts], T], *args: *Ts, draining: bool) -> tuple[T, Write]:
         """Run `work` and commit it. Only SQLite's errors become `StorageFailed` here.
@@ -117,6 +122,7 @@ class Store:
             settings,
             now,
             wall_time,
+            replace(self._bookmarks),
             available,
             stored,
             changes,
@@ -131,6 +137,8 @@ class Store:
             ledger.save(self.db, write.ledger)
         self.commit_has_begun = True
         self._left = self.db.commit(), write.ledger
+        write.bookmarks.learn_from(self._bookmarks)
+        self._bookmarks = write.bookmarks
 
     def has_changes(self, write: Write) -> bool:
         return (
@@ -214,6 +222,7 @@ class Store:
     def _validate_ledger(self) -> None:
         # First without the write lock: the recount is long, and other processes are appending.
         with self.read() as view:
+            self._bookmarks.keys_front = keys.find_front(view)
             if ledger.recount(view.db, view.ledger) == view.ledger:
                 return
 

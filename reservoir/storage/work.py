@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from reservoir import admission
 from reservoir.limits import Settings
+from reservoir.storage.bookmarks import Bookmarks
 from reservoir.storage.database import Database
 from reservoir.storage.ledger import Ledger
 
@@ -18,6 +19,7 @@ class View(Struct):
     settings: Settings
     now: float
     wall_time: float
+    bookmarks: Bookmarks
 
 
 class Write(View):
