@@ -138,8 +138,9 @@ class _Http(web.RequestHandler):
     def data_received(self, data: bytes) -> None:
         if self.input_ended:
             return
-        requests, between_bodies = self._request_count, self.body.is_eof()
-        super().data_received(data)
+        requests, in_body = self._request_count, not self.body.is_eof()
+        # Here and in finish_response, super() would cost every request a little.
+        web.RequestHandler.data_received(self, data)
         if self._request_count != requests:
             if self._headers_timer is not None:
                 self._stop_timing_headers()
@@ -149,7 +150,7 @@ class _Http(web.RequestHandler):
                 self.kept_up_until = self._loop.time()
             else:
                 self.end_input(web.RequestPayloadError())
-        elif not between_bodies:
+        elif in_body:
             earned_seconds = len(data) / MIN_BYTES_PER_SECOND
             self.kept_up_until = min(self._loop.time(), self.kept_up_until + earned_seconds)
         elif data and self._headers_timer is None and not self.unanswered:
@@ -173,7 +174,7 @@ class _Http(web.RequestHandler):
             self.input_ended and (not self.unanswered or request.content.exception())
         ):
             resp.force_close()
-        return super().finish_response(request, resp, start_time)
+        return web.RequestHandler.finish_response(self, request, resp, start_time)
 
     async def shutdown(self, timeout: float | None = None) -> None:
         # With nothing to answer, aiohttp would still wait for the rest of a refused body.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 
 from aiohttp import web
 
@@ -120,10 +121,7 @@ class Ingress:
         return {name: _header(request, name) for name in names if name in request.headers}
 
     def _event_limit(self) -> BodyLimit:
-        max_bytes = self._engine.limits.max_event_bytes
-        return BodyLimit(
-            MAX_INTEGER if max_bytes is None else max_bytes, "event_too_large", "max_event_bytes"
-        )
+        return _limit_on_event(self._engine.limits.max_event_bytes)
 
     def _batch_limit(self) -> BodyLimit:
         return BodyLimit(self._settings.max_batch_bytes, "batch_too_large", "max_batch_bytes")
@@ -132,6 +130,12 @@ class Ingress:
         """The core counts its own; these never reached it."""
         if error.reason in REFUSAL_REASONS:
             self._engine.tally.refused(error)
+
+
+@lru_cache(maxsize=8)
+def _limit_on_event(max_bytes: int | None) -> BodyLimit:
+    max_bytes = MAX_INTEGER if max_bytes is None else max_bytes
+    return BodyLimit(max_bytes, "event_too_large", "max_event_bytes")
 
 
 def _content_type(request: web.Request) -> str:
