@@ -1,7 +1,7 @@
 """Reading events in order of seq, through an index, at a cost that ignores the backlog's size."""
 
 import heapq
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from contextlib import AbstractContextManager, closing, nullcontext
 from itertools import chain, islice
 from operator import itemgetter
