@@ -12,7 +12,8 @@ def encode(value: object) -> bytes:
         text = _encode(value)
     except ValueError:
         text = _with_huge_integers(value)
-    return text.encode()
+    # Half of a surrogate pair has no UTF-8. Python's escape for it is also JSON's.
+    return text.encode(errors="backslashreplace")
 
 
 def decode(body: bytes) -> Any:

@@ -1,6 +1,7 @@
 """`reservoir append`: load a file, and always know exactly how much of it is stored."""
 
 import os
+import re
 import signal
 import sys
 import time
@@ -35,6 +36,9 @@ MAX_BATCH_EVENTS = 1000
 MAX_RECORD_BYTES = 1_000_000_000
 # A wait for room is made of short ones, so that Ctrl-C is heard between them.
 WAIT_STEP_SECONDS = 0.25
+# A bad record that holds one object after another, or stops where more must come, is not one
+# record. Leaving it out would lose several, or store the following lines of it as events.
+_NOT_ONE_RECORD = re.compile(rb"\}[\s,]*+\{|[\[{,:]\Z")
 
 
 @click.command(cls=Command, sections=INGRESS_SECTIONS)
@@ -77,7 +81,7 @@ def append(
     if format == "auto" and Path(file.name).suffix.lower() in (".jsonl", ".ndjson"):
         format = "lines"
     with Reservoir.open(database_path(settings), **ingress_keywords(settings)) as buffer:
-        load = _Load(buffer, skip, key_prefix, wait_seconds)
+        load = _Load(buffer, skip, key_prefix, wait_seconds, from_pipe=not file.seekable())
         with _progress() as progress:
             load.run(_chunks(file, progress, load), format)
     click.echo(f"Appended {load.summary()}.")
@@ -89,6 +93,7 @@ class _Load:
     skip: int
     key_prefix: str | None
     wait_seconds: float
+    from_pipe: bool
 
     # Records from the top of the input that are skipped or stored: the next run's --skip.
     done: int = 0
@@ -124,10 +129,10 @@ class _Load:
         self.done += skipped
         good: list[tuple[int, NewEvent]] = []
         for number, (line, body) in enumerate(records[skipped:], self.done + 1):
-            if problem := _problem(body, max_bytes):
+            if problem := _problem(body, max_bytes, is_first=number == 1):
                 self._store(good)
                 failure = Failure(f"record {number} (line {line}) {problem}")
-                raise self._stopped(failure, skippable=True)
+                raise self._stopped(failure, skippable=_stands_alone(body, problem))
             key = None if self.key_prefix is None else f"{self.key_prefix}:{number}"
             good.append((line, NewEvent(body, key=key, content_type="application/json")))
         self._store(good)
@@ -188,6 +193,8 @@ class _Load:
         first = self.done + 1
         if error.reason == "outcome_unknown":
             what = f"{counted(count, 'record')} from record {first} may or may not be stored"
+            if self.key_prefix is None:
+                what += ", so resuming may store them twice"
         else:
             what = f"record {first} (line {line}) was refused"
         failure = Failure(f"{what}: {failure.message}", failure.exit_code)
@@ -199,17 +206,27 @@ class _Load:
             message += f" Resume with --skip {skip}."
         if skippable:
             message += f" To leave that record out, use --skip {self.done + 1}."
+        if self.from_pipe and (skip or skippable):
+            message += " For that, send the same input again from its start."
         return Failure(message, failure.exit_code)
 
 
-def _problem(body: bytes | None, max_bytes: int) -> str | None:
+def _problem(body: bytes | None, max_bytes: int, *, is_first: bool) -> str | None:
     if body is None:
         return f"is larger than max_event_bytes ({max_bytes:,})"
     if (problem := problem_with(body)) and "truncated" in problem:
-        if body.startswith(b"["):
+        if is_first and body.startswith(b"["):
             return "begins an array; if the input is one array, pass --format array"
         return "is only part of a JSON value; put each on one line, as `jq -c .` does"
+    if problem and "trailing" in problem:
+        return f"{problem}; put each value on its own line, or in an array, with commas"
     return problem
+
+
+def _stands_alone(body: bytes | None, problem: str) -> bool:
+    if body is None or "not UTF-8" in problem:
+        return True
+    return "trailing" not in problem and not _NOT_ONE_RECORD.search(body)
 
 
 def _progress() -> Progress:

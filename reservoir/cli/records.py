@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Literal, NamedTuple
 
-from reservoir.json_text import problem_with
+from reservoir.json_text import STRAY_CR, ends_lines_with_cr, problem_with, with_line_feeds
 
 Format = Literal["auto", "lines", "array"]
 
@@ -42,18 +42,23 @@ def read_records(chunks: Iterable[bytes], format: Format, max_bytes: int) -> Ite
         raise Malformed("the input is gzip; pipe it through zcat, and name the file as -")
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in head[:4]:
         raise Malformed("the input is UTF-16 or binary; save it as UTF-8")
+    if format != "array" and ends_lines_with_cr(head):
+        head, chunks = with_line_feeds(head), map(with_line_feeds, chunks)
     if format == "array" or (format == "auto" and _starts_array(head)):
         return _elements(chain([head], chunks), _Partial(max_bytes))
     return _lines(chain([head], chunks), _Partial(max_bytes))
 
 
 def _read_head(chunks: Iterator[bytes], format: Format) -> bytes:
-    """Enough to tell the format: the first line, and the start of a second if the first is `[`."""
+    """Enough to tell the format and the line ends: the first line, and perhaps some of the next."""
     head = b""
     for chunk in chunks:
         head += chunk
         text = head.removeprefix(codecs.BOM_UTF8).strip(_SPACE)
-        undecided = format == "auto" and text.startswith(b"[") and b"\n" not in text
+        if format == "auto" and text.startswith(b"["):
+            undecided = b"\n" not in text and not ends_lines_with_cr(text)
+        else:
+            undecided = format != "array" and b"\n" not in head and not ends_lines_with_cr(text)
         if len(head) >= CHUNK_BYTES or not (undecided or codecs.BOM_UTF8.startswith(text)):
             break
     return head.removeprefix(codecs.BOM_UTF8)
@@ -74,6 +79,9 @@ class _Partial:
         self._body = bytearray()
         self._first_line: int | None = None
         self._too_large = False
+        self._after_cr = False
+        # Whether it has a CR with something on both sides.
+        self.spans_cr = False
 
     @property
     def begun(self) -> bool:
@@ -84,6 +92,10 @@ class _Partial:
         self.line += piece.count(b"\n")
         if not self.begun and (piece := piece.lstrip(_SPACE)):
             self._first_line = self.line - piece.count(b"\n")
+        if self.begun and (self._after_cr or b"\r" in piece):
+            content = piece.rstrip(_SPACE)
+            self.spans_cr |= bool(content) and (self._after_cr or b"\r" in content)
+            self._after_cr |= b"\r" in piece
         if self._first_line is None or self._too_large:
             return
         room = self._max_bytes - len(self._body)
@@ -96,18 +108,29 @@ class _Partial:
         if self._first_line is not None and not self._too_large:
             yield Record(self._first_line, bytes(self._body).rstrip(_SPACE))
         self._body.clear()
-        self._first_line, self._too_large = None, False
+        self._first_line = None
+        self._too_large = self._after_cr = self.spans_cr = False
+
+    @property
+    def is_sound(self) -> bool:
+        return not self._too_large and problem_with(bytes(self._body)) is None
 
 
 def _lines(chunks: Iterable[bytes], partial: _Partial) -> Iterator[list[Record]]:
     for chunk in chain(chunks, [b"\n"]):
         records: list[Record] = []
-        *ended, rest = chunk.split(b"\n")
-        for line in ended:
-            records += partial.add(line)
-            records += partial.finish()
-            partial.line += 1
-        records += partial.add(rest)
+        pieces = chunk.split(b"\n")
+        for number, piece in enumerate(pieces, 1):
+            ended = number < len(pieces)
+            too_large = list(partial.add(piece))
+            if partial.spans_cr and (ended or too_large) and not partial.is_sound:
+                # It may be any number of records, which skipping it as one would lose.
+                yield records
+                raise Malformed(f"line {partial.line} {STRAY_CR}")
+            records += too_large
+            if ended:
+                records += partial.finish()
+                partial.line += 1
         yield records
 
 

@@ -10,7 +10,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 from reservoir.errors import InvalidRequest
 from reservoir.events import Event, State
 from reservoir.http.records import wrong_encoding
-from reservoir.json_text import problem_with
+from reservoir.json_text import problem_with, with_whole_characters
 from reservoir.limits import MAX_INTEGER, MIB
 
 # So that a claim's token, which lists its events, fits in a URL.
@@ -135,6 +135,16 @@ class Count(Struct):
     count: int
 
 
+class Mended(Struct, omit_defaults=True):
+    """`left` counts those that were asked for and stayed as they were. The rest says why."""
+
+    count: int
+    left: int = 0
+    reason: str = ""
+    detail: str = ""
+    action: str = ""
+
+
 class Health(Struct):
     status: Literal["ok"]
 
@@ -163,7 +173,7 @@ def parse_body(body: bytes, shape: type[R]) -> R:
     if problem := problem_with(body):
         raise InvalidRequest(wrong_encoding(body) or f"the body {problem}")
     try:
-        return msgspec.json.decode(body, type=shape)
+        return msgspec.json.decode(with_whole_characters(body), type=shape)
     except msgspec.ValidationError as error:
         raise InvalidRequest(f"in the body: {error}") from None
 

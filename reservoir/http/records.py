@@ -10,7 +10,14 @@ from itertools import islice
 import msgspec
 
 from reservoir.errors import EventTooLarge, InvalidEvent
-from reservoir.json_text import BYTE_OFFSET, problem_with
+from reservoir.json_text import (
+    BYTE_OFFSET,
+    STRAY_CR,
+    ends_lines_with_cr,
+    problem_with,
+    with_line_feeds,
+    without_surrogates,
+)
 
 _skim_array = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
@@ -42,7 +49,9 @@ def split_lines(body: bytes, max_events: int) -> list[bytes]:
     for index, problem in enumerate(map(problem_with, records)):
         if problem:
             detail = f"line {line_number(body, index)} {problem}"
-            if records[0].startswith(b"[") and index == 0:
+            if b"\r" in records[index]:
+                detail += f"; it {STRAY_CR}"
+            elif records[0].startswith(b"[") and index == 0:
                 detail += "; send an array as Content-Type: application/json"
             elif "trailing characters" in problem:
                 detail += "; end each with LF or CRLF (curl keeps them with --data-binary)"
@@ -53,7 +62,7 @@ def split_lines(body: bytes, max_events: int) -> list[bytes]:
 def line_number(body: bytes, index: int) -> int:
     """The line on which a record of `split_lines` stands."""
     line = next(islice(_lines(body), index, None))
-    return body.count(b"\n", 0, line.start()) + 1
+    return line.string.count(b"\n", 0, line.start()) + 1
 
 
 def split_array(body: bytes, max_events: int) -> list[bytes]:
@@ -67,13 +76,27 @@ def split_array(body: bytes, max_events: int) -> list[bytes]:
     if not text.lstrip(_SPACE).startswith(b"["):
         raise _invalid(body, f"a batch sent as application/json must be an array{hint}")
     try:
+        return _elements(text, max_events)
+    except msgspec.DecodeError:
+        # The syntax has passed, so msgspec has met half of a surrogate pair.
+        stand_in = without_surrogates(text)
+    elements, end = [], stand_in.index(b"[") + 1
+    for element in _elements(stand_in, max_events):
+        start = stand_in.index(element, end)
+        end = start + len(element)
+        elements.append(text[start:end])
+    return elements
+
+
+def _elements(text: bytes, max_events: int) -> list[bytes]:
+    try:
         if len(text) > 2 * _MANY_ELEMENTS and text.count(b",") > _MANY_ELEMENTS:
             _short_array(max_events).decode(text)
         elements = _skim_array(text)
     except msgspec.ValidationError:
         raise _too_many(max_events) from None
     except RecursionError:
-        raise _invalid(body, "the body is nested too deeply") from None
+        raise _invalid(text, "the body is nested too deeply") from None
     if len(elements) > max_events:
         raise _too_many(max_events)
     return list(map(bytes, elements))
@@ -91,7 +114,8 @@ def _short_array(max_length: int) -> msgspec.json.Decoder[msgspec.Struct]:
 
 
 def _lines(body: bytes) -> Iterator[re.Match[bytes]]:
-    return _LINE.finditer(body, len(codecs.BOM_UTF8) if body.startswith(codecs.BOM_UTF8) else 0)
+    text = body.removeprefix(codecs.BOM_UTF8)
+    return _LINE.finditer(with_line_feeds(text) if ends_lines_with_cr(text) else text)
 
 
 def _too_many(max_events: int) -> EventTooLarge:

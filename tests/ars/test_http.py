@@ -16,7 +16,6 @@ ITEM = {"id": "login", "title": "Fix login", "provenance": BY}
 # A tool, a body, and what the detail starts with.
 BAD_CALLS = [
     ("board_upsert", ITEM | {"title": 7}, "title"),
-    ("board_upsert", ITEM | {"title": "\ud800"}, "title"),
     ("board_upsert", ITEM | {"id": "two\nlines"}, "id"),
     ("board_upsert", ITEM | {"priority": 2**63}, "priority"),
     ("board_upsert", ITEM | {"titel": "x"}, "'titel'"),
@@ -64,6 +63,12 @@ async def test_values_come_back_exactly(client):
     outcome = {"run_id": run_id, "status": "succeeded", "result": result}
     await client.ok("ars_task_complete", **outcome, provenance=BY)
     assert (await client.ok("ars_task_result", run_id=run_id))["result"] == result
+
+
+async def test_a_string_cut_inside_an_emoji_is_stored_with_a_replacement(client):
+    body = json.dumps(ITEM | {"title": "\\ud83d 🙂\ud83d"}).encode()
+    assert (await client.call("board_upsert", body)).status == 200
+    assert (await client.ok("board_get", id="login"))["title"] == "\\ud83d 🙂\ufffd"
 
 
 async def test_a_body_saved_by_a_windows_editor_reads_the_same(client):

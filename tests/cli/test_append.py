@@ -172,3 +172,56 @@ def test_a_pipes_records_are_stored_as_they_come_and_sigterm_reports_them(db, st
         process.terminate()
         assert process.wait(30) == 130
         assert b"Appended 2 events. Resume with --skip 2." in process.stderr.read()
+
+
+@pytest.mark.parametrize("records", [[b'{"a":1}', b'{"a":2}'], [b"[1]", b"[2]"], numbers(3000)])
+def test_lines_may_end_in_a_lone_carriage_return(append, stored, records):
+    assert append(b"\r".join(records) + b"\r", "--max-event-bytes", 10).status == 0
+    assert stored() == records
+
+
+@pytest.mark.parametrize("content", [b"1\n2\r3\r4\n", b"1\n2" + b"\r3" * 20, b"oops\r2\r3\r"])
+def test_lines_that_stray_carriage_returns_join_cannot_be_skipped_as_one(append, content):
+    for skip in (0, 2):
+        outcome = append(content, "--max-event-bytes", 10, "--skip", skip)
+        assert "line ends" in outcome.error
+        assert "leave" not in outcome.error
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b'{"a":1}{"a":2}\n',
+        b'{"a":1},{"a":2}\n',
+        b'{\n"a": [\n1\n]\n}\n',
+        b'[{"a":1} {"a":2}]',
+        b'[{"a":"x}, {"a":"y}, 3]',
+    ],
+)
+def test_skipping_is_not_advised_where_it_would_lose_or_tear_other_records(append, content):
+    assert "--skip" not in append(content).error
+
+
+def test_another_format_is_not_advised_once_records_have_been_counted(append):
+    assert "--format" not in append(b"1\n[\n2\n]\n").error
+
+
+def test_advice_after_a_failed_sync_says_that_resuming_may_repeat(append, monkeypatch):
+    def fail(*_, **__):
+        raise StorageFailed("outcome_unknown", "the sync failed")
+
+    monkeypatch.setattr(Reservoir, "append_many", fail)
+    assert "may store them twice" in append(b"1\n2\n").error
+    assert "twice" not in append(b"1\n2\n", "--key-prefix", "monday").error
+
+
+def test_advice_for_a_pipe_says_that_skipping_needs_the_same_input(db):
+    ran = run("append", "-", "--db", db, "--max-pending-rows", 1, input="1\n2\n")
+    assert "send the same input again from its start" in ran.stderr
+
+
+@pytest.mark.parametrize("layout", [b"%s\n%s\n", b"[%s,%s]"])
+def test_whatever_the_grammar_allows_is_stored(append, stored, layout):
+    bodies = (rb'["\ud83d", "\uDE00\u0000"]', b'{"a":\r1e999, "a":-0}')
+    assert append(layout % bodies).status == 0
+    assert stored() == list(bodies)

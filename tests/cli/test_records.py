@@ -133,3 +133,8 @@ def test_a_broken_input_names_the_cause(data, cause):
 )
 def test_a_bad_record_names_the_cause(body, cause):
     assert cause in problem_with(body)
+
+
+def test_a_carriage_return_ends_lines_only_if_it_ends_the_first():
+    assert records(b'\r{"a": 1}\r\r2\r') == [(2, b'{"a": 1}'), (4, b"2")]
+    assert records(b'{"a":\r1}\r\n2\r\r\n3') == [(1, b'{"a":\r1}'), (2, b"2"), (3, b"3")]

@@ -88,7 +88,6 @@ def test_bytes_come_back_with_all_that_was_stored(buffer, clock):
         ({1, 2}, {}),
         (object(), {}),
         ({"a": b"bytes"}, {}),
-        ("\ud800", {}),
         (CYCLE, {}),
         (b"", {"key": ""}),
         (b"", {"key": 7}),
@@ -158,3 +157,10 @@ def test_importing_the_library_loads_no_server_or_command_line():
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "apsw" in loaded
     assert not loaded & {"aiohttp", "click", "rich", "pydantic", "ars_adapter"}
+
+
+def test_a_value_cut_inside_an_emoji_comes_back_as_it_was(buffer):
+    value = {"\udc00": ["é\\\ud83d", 10**5000]}
+    buffer.append_many([value, "\ud83d"])
+    assert [event.json() for event in buffer.events()] == [value, "\ud83d"]
+    assert bodies(buffer)[1] == rb'"\ud83d"'

@@ -151,7 +151,7 @@ async def test_bad_arguments_are_named_and_claim_nothing(server):
         (b'{"lease_seconds": 1e999}', "lease_seconds"),
         (b'{"wait_seconds": -1}', "wait_seconds"),
         (b'{"limt": 1}', "limt"),
-        (b'{"\\udc00": 1}', "surrogate"),
+        (b'{"\\udc00": 1}', "unknown field"),
         (b"limit=1", "JSON"),
         (b"[]", "object"),
         (b"[" * 50_000, "nested"),

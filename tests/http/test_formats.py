@@ -3,6 +3,7 @@
 import base64
 import codecs
 import gzip
+import json
 import random
 import tracemalloc
 
@@ -78,7 +79,7 @@ async def test_a_lone_array_is_one_event_only_when_it_is_called_json_lines(serve
         (b"[NaN]", "NaN"),
         (b'["\xe9"]', "UTF-8"),
         (b'["\xed\xa0\x80"]', "UTF-8"),
-        (b'["\\ud800"]', "surrogate"),
+        (b'["\\ud80"]', "JSON"),
         (b"[" * 100_000, "nested"),
         ("[1]".encode("utf-16"), "UTF-16"),
         ("[1]".encode("utf-16-be"), "UTF-16"),
@@ -109,6 +110,8 @@ async def test_malformed_json_is_a_400_that_names_the_cause(server, body, cause)
         (b"[\n1,\n2\n]", FORM, ["line 1", "application/json"]),
         (b"{}\n{}\n", JSON, ["line 2", "x-ndjson"]),
         (b"[\n1,\n2,,\n3]", JSON, ["line 3"]),
+        (b"1\r\r2\r{\r", LINES, ["line 4"]),
+        (b"1\n2\r3\n", LINES, ["line 2", "line ends"]),
         (b"{}", JSON, ["must be an array"]),
         (b"[]", JSON, ["no events"]),
         (b"\n\r\n", LINES, ["no events"]),
@@ -242,3 +245,40 @@ async def test_broken_chunking_stores_nothing_wherever_it_begins(serve):
     # Once a handler has begun, aiohttp tells it nothing: the body only stops.
     assert (await later.reply()).status in (400, 408)
     assert await server.stored() == []
+
+
+async def test_lines_may_end_in_a_lone_carriage_return(server):
+    assert (await server.batch(b"\r".join(RECORDS) + b"\r", LINES)).json["count"] == 3
+    assert await server.stored() == RECORDS
+
+
+GRAMMATICAL = [
+    rb'{"a":"\ud83d"}',
+    rb'{"\uDE00":"\ude00\ud83d\ud83d\ude00\uD83Dx\ud83d\n\ud83d\u0041"}',
+    rb'"\\ud83d\\\ud83d"',
+    rb'"\u083d"',
+    rb'"\ud83d"',
+    b'["\\u0000\\uffff\\/\x7f\xef\xbf\xbf",\r-0, 1e999, -0.0E-999, {"":1, "":2}]',
+    b"[" * 500 + b"]" * 500,
+]
+
+
+async def test_whatever_the_grammar_allows_comes_in_by_every_route_and_out_again(server):
+    for body in GRAMMATICAL:
+        assert (await server.append(body, JSON)).status == 202
+    assert (await server.batch(b"\n".join(GRAMMATICAL), LINES)).status == 202
+    assert (await server.batch(b"[ %s ]" % b" , ".join(GRAMMATICAL), JSON)).status == 202
+
+    listed = (await server.get("/v1/events")).json
+    claimed = (await server.post("/v1/claims", {"limit": 100})).json
+    for reply in (listed, claimed):
+        assert [event["body"].encode() for event in reply["events"]] == GRAMMATICAL * 3
+    values = [event.json() for event in await server.buffer.events()]
+    assert values == list(map(json.loads, GRAMMATICAL * 3))
+
+
+async def test_a_consumer_may_give_an_error_that_is_cut_inside_an_emoji(server):
+    await server.append()
+    path = f"/v1/claims/{(await server.claim())['token']}/dead-letter"
+    assert (await server.post(path, rb'{"error": "\\ud83d \ud83d\ude00\ud83d"}')).status == 200
+    assert (await server.buffer.events())[0].error == "\\ud83d \U0001f600\ufffd"
