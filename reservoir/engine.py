@@ -184,4 +184,10 @@ class Engine:
         except CapacityRefused:
             if not count:
                 raise
+        except StorageFailed as error:
+            if not count:
+                raise
+            # A new error, since everyone in the failed commit was given that one.
+            detail = f"{error.detail}; it stopped after {count} dead letters, which are done"
+            raise StorageFailed(error.reason, detail) from error
         return count

@@ -8,12 +8,13 @@ from typing import Any
 
 import click
 
-from reservoir import Event
+from reservoir import CapacityRefused, Event
 from reservoir.cli.command import Command, open_to_look, open_to_mend
 from reservoir.cli.settings import Settings
-from reservoir.cli.terminal import EXIT_RETRYABLE, Failure, counted, printable, size_text
+from reservoir.cli.terminal import Failure, counted, printable, size_text
 from reservoir.cli.values import COUNT
 from reservoir.limits import MIB
+from reservoir.redriving import why_left
 
 PAGE_EVENTS = 1000
 PAGE_BYTES = 4 * MIB
@@ -91,12 +92,18 @@ def redrive(settings: Settings, seqs: tuple[int, ...], everything: bool) -> None
     """
     selection = _selection(seqs, everything)
     with open_to_mend(settings) as buffer:
-        count = buffer.redrive(**selection)
-        left = buffer.snapshot().dead_letter_rows if everything else 0
-    click.echo(f"Redrove {counted(count, 'dead letter')}.")
-    if left:
-        message = f"{counted(left, 'dead letter')} left; run this again when the backlog has room"
-        raise Failure(message, EXIT_RETRYABLE)
+        try:
+            count = buffer.redrive(**selection)
+        except CapacityRefused:
+            if not everything:
+                raise
+            count = 0
+        click.echo(f"Redrove {counted(count, 'dead letter')}.")
+        if everything and (oldest := buffer.events(state="dead_letter", limit=1)):
+            now = buffer.snapshot()
+            why = Failure.of(why_left(oldest[0], now))
+            left = counted(now.dead_letter_rows, "dead letter")
+            raise Failure(f"{left} left: {why.message}", why.exit_code)
     _expect_all(seqs, count)
 
 

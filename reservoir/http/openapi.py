@@ -58,10 +58,10 @@ _OPERATIONS = {
         "listEvents", "Look at events without claiming them.", m.EventsQuery, m.EventPage
     ),
     "POST /v1/dead-letters/redrive": _Operation(
-        "redrive", "Make dead letters pending again.", m.Selection, m.Count
+        "redrive", "Make dead letters pending again.", m.Selection, m.Mended
     ),
     "POST /v1/dead-letters/purge": _Operation(
-        "purge", "Delete dead letters.", m.Selection, m.Count
+        "purge", "Delete dead letters.", m.Selection, m.Mended
     ),
     "GET /v1/capacity": _Operation("capacity", "Limits, usage and posture.", None, Snapshot),
     "GET /metrics": _Operation("metrics", "The same figures, for Prometheus.", None, None),

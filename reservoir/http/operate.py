@@ -10,8 +10,9 @@ from reservoir.aio import AsyncReservoir
 from reservoir.errors import ReservoirError
 from reservoir.http import messages
 from reservoir.http.gate import Route
-from reservoir.http.messages import Count, EventPage, Health, StoredEvent, parse_body, parse_query
+from reservoir.http.messages import EventPage, Health, Mended, StoredEvent, parse_body, parse_query
 from reservoir.http.replies import json_reply
+from reservoir.redriving import why_left
 
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -47,11 +48,15 @@ class Operations:
 
     async def _redrive(self, request: web.Request, body: bytes) -> web.Response:
         asked = parse_body(body, messages.Selection)
-        return json_reply(Count(await self._buffer.redrive(asked.seqs, all=asked.all)))
+        count = await self._buffer.redrive(asked.seqs, all=asked.all)
+        if asked.all and (oldest := await self._buffer.events(state="dead_letter", limit=1)):
+            now = await self._buffer.snapshot()
+            return _mended(count, now.dead_letter_rows, why_left(oldest[0], now))
+        return _mended_by_seq(count, asked.seqs)
 
     async def _purge(self, request: web.Request, body: bytes) -> web.Response:
         asked = parse_body(body, messages.Selection)
-        return json_reply(Count(await self._buffer.purge(asked.seqs, all=asked.all)))
+        return _mended_by_seq(await self._buffer.purge(asked.seqs, all=asked.all), asked.seqs)
 
     async def _capacity(self, request: web.Request, body: bytes) -> web.Response:
         return json_reply((await self._buffer.snapshot()).as_dict())
@@ -68,3 +73,15 @@ class Operations:
         if snapshot.limiting is not None:
             raise ReservoirError(snapshot.limiting, "new events are being refused")
         return json_reply(Health("ok"))
+
+
+def _mended_by_seq(count: int, seqs: list[int] | None) -> web.Response:
+    why = ReservoirError("not_found", "the other seqs are not those of dead letters")
+    why.action = "List the dead letters again."
+    return _mended(count, len(set(seqs)) - count if seqs else 0, why)
+
+
+def _mended(count: int, left: int, why: ReservoirError) -> web.Response:
+    if not left:
+        return json_reply(Mended(count))
+    return json_reply(Mended(count, left, why.reason, why.detail, why.action))

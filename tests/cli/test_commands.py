@@ -14,6 +14,7 @@ import apsw
 import pytest
 
 from reservoir import Limits, NewEvent, Reservoir, Retention
+from reservoir.storage import dead_letters
 from tests.support.server import COMMAND, environment
 
 HOSTILE = "\x1b]0;title\x07\x1b[2J\x9b31m\u202e[bold red]x[/] :smile:"
@@ -190,7 +191,18 @@ def test_redriving_more_than_fits_says_how_many_are_left(cli, db, buffer):
     buffer.append_many([1, 2])
     outcome = cli("dead-letters", "redrive", "--all", "--db", db)
     assert (outcome.status, outcome.out) == (75, "Redrove 2 dead letters.\n")
-    assert "1 dead letter left" in outcome.error
+    assert "1 dead letter left: pending_rows: 4 events are pending" in outcome.error
+    outcome = cli("dead-letters", "redrive", "--all", "--db", db)
+    assert (outcome.status, outcome.out) == (75, "Redrove 0 dead letters.\n")
+    assert "1 dead letter left: pending_rows" in outcome.error
+
+
+def test_a_dead_letter_that_can_never_fit_is_named_and_waiting_is_not_advised(cli, db, buffer):
+    bury(buffer, "a", "b" * 100, "c")
+    Reservoir.open(db, limits=Limits(max_pending_bytes=50)).close()
+    outcome = cli("dead-letters", "redrive", "--all", "--db", db)
+    assert (outcome.status, outcome.out) == (1, "Redrove 1 dead letter.\n")
+    assert "2 dead letters left: event_too_large: dead letter 2 " in outcome.error
 
 
 def test_prune_removes_what_retention_allows_and_nothing_pending(cli, db):
@@ -233,3 +245,19 @@ def test_only_serve_loads_the_http_libraries(db, buffer):
     result = subprocess.run(command, capture_output=True, text=True, env=environment(), check=True)
     assert " reservoir.cli.status" in result.stderr
     assert not any(name in result.stderr for name in ("aiohttp", "uvloop", "prometheus_client"))
+
+
+def test_a_redrive_that_storage_stops_halfway_says_how_many_moved(cli, db, buffer, monkeypatch):
+    bury(buffer, "a", "b", "c")
+    step = dead_letters.redrive_next
+
+    def fail_second_step(write, after):
+        if after:
+            raise apsw.IOError("disk I/O error")
+        return step(write, after)
+
+    monkeypatch.setattr(dead_letters, "STEP_BYTES", 6)
+    monkeypatch.setattr(dead_letters, "redrive_next", fail_second_step)
+    outcome = cli("dead-letters", "redrive", "--all", "--db", db)
+    assert (outcome.status, buffer.snapshot().pending_rows) == (75, 2)
+    assert "stopped after 2 dead letters" in outcome.error

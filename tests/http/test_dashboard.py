@@ -82,6 +82,7 @@ async def test_dead_letters_are_paged_and_redriven_under_a_prefix(stack, open_bu
 
     await tab.click("#redrive-all")
     await tab.shows("#dead", "10 of")
+    await tab.shows("#notice", "1 pending again; 10 left: 12 events are pending")
     await tab.click("#redrive-all")
     await tab.shows("#notice", "Not redriven")
 

@@ -196,9 +196,10 @@ async function showLetters(now) {
 
 async function redrive(selection) {
   try {
-    const moved = (await call("v1/dead-letters/redrive", selection)).count;
-    $("#notice").className = "quiet";
-    write("#notice", `${count(moved)} pending again`);
+    const reply = await call("v1/dead-letters/redrive", selection);
+    const left = reply.left ? `; ${count(reply.left)} left: ${reply.detail}. ${reply.action}` : "";
+    $("#notice").className = left ? "bad" : "quiet";
+    write("#notice", `${count(reply.count)} pending again${left}`);
   } catch (error) {
     $("#notice").className = "bad";
     const outcome = error instanceof Problem ? "Not redriven" : "No answer";
