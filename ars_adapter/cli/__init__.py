@@ -8,11 +8,23 @@ from ars_adapter.cli.commands import board_export, import_legacy, restore, snaps
 from ars_adapter.cli.options import check_environment
 from ars_adapter.cli.serve import serve
 from ars_adapter.cli.terminal import run
+from reservoir.invocation import refuse_lost_flags
 
 __all__ = ["main"]
 
 
+class _Commands(click.Group):
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, arguments = super().resolve_command(ctx, args)
+        if command:
+            refuse_lost_flags(command, ctx, arguments)
+        return name, command, arguments
+
+
 @click.group(
+    cls=_Commands,
     commands=[serve, restore, verify, snapshot, import_legacy, board_export],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

@@ -13,6 +13,7 @@ from ars_adapter.objects import open_objects
 from ars_adapter.server.settings import ServerSettings
 from ars_adapter.settings import ArsSettings, ResidentWindow, check_account
 from reservoir import Limits
+from reservoir.invocation import without_links
 
 T = TypeVar("T")
 Command = Callable[..., None]
@@ -22,9 +23,14 @@ _PREFIX = "ARS_"
 _NOT_FLAGS = {"ARS_INSTANCE_CREDENTIALS"}
 
 
+class _Flag(click.Option):
+    def resolve_envvar_value(self, ctx: click.Context) -> str | None:
+        return without_links(os.environ).get(str(self.envvar)) or None
+
+
 def flag(name: str, *names: str, **attributes: Any) -> Option:
     variable = _PREFIX + name.removeprefix("--").replace("-", "_").upper()
-    return click.option(name, *names, envvar=variable, **attributes)
+    return click.option(name, *names, cls=_Flag, envvar=variable, **attributes)
 
 
 def setting(name: str, field: str, kind: Amount, default: str, help: str) -> Option:
@@ -61,7 +67,7 @@ def built(kind: type[T], flags: Mapping[str, Any], **others: Any) -> T:
 def check_environment(group: click.Group) -> None:
     """A misspelt or empty token must not leave a server open without a word."""
     known = {param.envvar for command in group.commands.values() for param in command.params}
-    for name, value in sorted(os.environ.items()):
+    for name, value in sorted(without_links(os.environ).items()):
         if name.upper().startswith(_PREFIX) and name not in _NOT_FLAGS:
             if name not in known:
                 raise click.UsageError(f"unknown setting {name} in the environment")

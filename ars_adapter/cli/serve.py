@@ -12,6 +12,12 @@ from ars_adapter.cli.values import COUNT, DURATION
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
+def _token(text: str) -> str:
+    if text.lower() == "off":
+        raise click.BadParameter("off would be the token itself; to have none, leave it out")
+    return text
+
+
 @click.command()
 @options.data
 @options.objects
@@ -19,13 +25,15 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @flag("--port", type=click.IntRange(0, 65535), default=8471, show_default=True, help="0 is any.")
 @flag("--tls-cert", type=_FILE, help="Serve HTTPS with this PEM certificate chain.")
 @flag("--tls-key", type=_FILE, help="The certificate's private key.")
-@flag("--operate-token", help="The bearer token for every tool. Prefer the environment.")
-@flag("--consume-token", help="The bearer token for reading tools and /metrics.")
+@flag(
+    "--operate-token", type=_token, help="The bearer token for every tool. Prefer the environment."
+)
+@flag("--consume-token", type=_token, help="The bearer token for reading tools and /metrics.")
 @flag(
     "--allowed-hosts",
-    default="",
+    multiple=True,
     metavar="NAME,...",
-    callback=lambda context, param, text: text.replace(",", " ").split(),
+    callback=lambda context, param, texts: " ".join(texts).replace(",", " ").split(),
     help="Names to answer to without tokens.",
 )
 @flag("--allow-unprotected", is_flag=True, help="Listen beyond loopback without tokens.")

@@ -18,8 +18,9 @@ from reservoir.cli.settings import (
     Section,
     Settings,
 )
-from reservoir.cli.sources import flag_name, load_settings, variable_name
+from reservoir.cli.sources import flag_name, load_settings
 from reservoir.cli.values import SWITCH, Kind
+from reservoir.invocation import refuse_lost_flags
 
 INGRESS_SECTIONS = (DurabilitySection, LimitsSection, RetentionSection)
 
@@ -63,7 +64,6 @@ class Command(click.Command):
             click.Option(
                 ["--config"],
                 type=click.Path(path_type=Path),
-                envvar=variable_name("config"),
                 help="A TOML file of settings.",
             )
         )
@@ -74,6 +74,10 @@ class Command(click.Command):
             for setting in section.model_fields
         }
         self.params.extend(self._flags.values())
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        refuse_lost_flags(self, ctx, args)
+        return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         if ctx.args:

@@ -8,7 +8,6 @@ import pkgutil
 from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field
-from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from reservoir.cli import values
 from reservoir.errors import InvalidRequest
@@ -197,16 +196,10 @@ class Settings(
     LimitsSection,
     DurabilitySection,
     FileSection,
-    BaseSettings,
 ):
     """All sections in one flat namespace, so that every command can share one file."""
 
-    model_config = SettingsConfigDict(
-        env_prefix="RESERVOIR_",
-        enable_decoding=False,
-        validate_default=False,
-        hide_input_in_errors=True,
-    )
+    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
 
     def named(self, section: type[Section]) -> list[str]:
         return [name for name in section.model_fields if name in self.model_fields_set]

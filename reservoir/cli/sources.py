@@ -9,11 +9,12 @@ from typing import Any
 
 from click import UsageError
 from pydantic import ValidationError
-from pydantic_settings import EnvSettingsSource
 
 from reservoir.cli.settings import Settings
+from reservoir.invocation import without_links
 
 MAX_CONFIG_BYTES = 1024 * 1024
+_PREFIX = "RESERVOIR_"
 
 
 def flag_name(setting: str) -> str:
@@ -21,12 +22,14 @@ def flag_name(setting: str) -> str:
 
 
 def variable_name(setting: str) -> str:
-    return f"{Settings.model_config['env_prefix']}{setting.upper()}"
+    return f"{_PREFIX}{setting.upper()}"
 
 
 def load_settings(flags: dict[str, Any], config: Path | None) -> Settings:
-    file = _read_file(config) if config else {}
     environment = _read_environment()
+    if (named := environment.pop("config", None)) and config is None:
+        config = Path(named)
+    file = _read_file(config) if config else {}
     try:
         return Settings(**{**file, **environment, **flags})
     except ValidationError as error:
@@ -41,12 +44,15 @@ def load_settings(flags: dict[str, Any], config: Path | None) -> Settings:
     raise UsageError(f"{source}: {problem['msg'].removeprefix('Value error, ')}")
 
 
-def _read_environment() -> dict[str, Any]:
-    prefix = variable_name("")
-    names = {name.upper() for name in os.environ} - {variable_name("config")}
-    given = (name.removeprefix(prefix).lower() for name in sorted(names) if name.startswith(prefix))
-    _refuse_unknown(given, "the environment", variable_name)
-    return EnvSettingsSource(Settings)()
+def _read_environment() -> dict[str, str]:
+    settings: dict[str, str] = {}
+    for name, value in sorted(without_links(os.environ).items()):
+        if name.upper().startswith(_PREFIX):
+            setting = name[len(_PREFIX) :].lower()
+            if settings.setdefault(setting, value) != value:
+                raise UsageError(f"{name.upper()} is set twice, in different letter case")
+    _refuse_unknown(sorted(settings.keys() - {"config"}), "the environment", variable_name)
+    return settings
 
 
 def _read_file(path: Path) -> dict[str, Any]:

@@ -30,21 +30,24 @@ class Kind:
     read: Callable[[Any], Any]
     show: Callable[[Any], str] = str
     repeats: bool = False
+    # Which of TOML's bare values are read as if they had been typed. As text, `false` would be
+    # the token "False", and 1.10 the secret "1.1".
+    bare: tuple[type, ...] = (int,)
 
     def or_off(self) -> "Kind":
-        return Kind(
-            f"{self.metavar}|off",
-            f"{self.expected}, or off",
-            lambda text: None if text.lower() == "off" else self.read(text),
-            lambda value: "off" if value is None else self.show(value),
+        return replace(
+            self,
+            metavar=f"{self.metavar}|off",
+            expected=f"{self.expected}, or off",
+            read=lambda text: None if text.lower() == "off" else self.read(text),
+            show=lambda value: "off" if value is None else self.show(value),
         )
 
     def parse(self, value: object) -> Any:
         with suppress(ValueError):
             if self.repeats:
                 return self.read(value)
-            # TOML's own numbers and booleans are read as if they had been typed.
-            if isinstance(value, str | int | float):
+            if type(value) in (str, *self.bare):
                 return self.read(str(value).strip())
         raise ValueError(f"expected {self.expected}")
 
@@ -75,12 +78,17 @@ def _port(text: str) -> int:
 def _size(text: str) -> int:
     # ByteSize alone ignores what it cannot match, and so reads "1,5GB" as one byte.
     _matching(rf"[0-9_]+ *b?|{_NUMBER} *[kmgtp](i?b)?", text)
-    return int(TypeAdapter(ByteSize).validate_python(text.replace("_", "")))
+    size = int(TypeAdapter(ByteSize).validate_python(text.replace("_", "")))
+    if not size and re.search("[1-9]", text):
+        raise ValueError  # Rounded down to zero, a quota would pause ingress.
+    return size
 
 
 def _duration(text: str) -> float:
     if re.fullmatch(_NUMBER, text):
         return float(text)
+    if re.fullmatch(rf"{_NUMBER} *M", text):
+        raise ValueError  # It may mean months, and a retention of minutes deletes at once.
     parts = re.findall(_DURATION_PART, _matching(f"({_DURATION_PART})+", text).lower())
     return sum(float(number) * _SECONDS[unit] for number, unit in parts)
 
@@ -89,10 +97,17 @@ def _text(text: str) -> str:
     return _matching(".+", text)
 
 
+def _word(text: str) -> str:
+    """`off` disables other settings, so nobody means it as a token or as a header's name."""
+    if text.lower() == "off":
+        raise ValueError
+    return _text(text)
+
+
 def _items(value: object, separator: str) -> list[str]:
     """A repeated flag or a TOML array, or one string of them all."""
     given = value if isinstance(value, list | tuple) else [value]
-    if not all(isinstance(each, str | int) for each in given):
+    if not all(type(each) in (str, int) for each in given):
         raise ValueError
     parts = (part.strip() for each in given for part in str(each).split(separator))
     return [part for part in parts if part]
@@ -100,8 +115,12 @@ def _items(value: object, separator: str) -> list[str]:
 
 def _headers(value: object) -> dict[str, str]:
     if isinstance(value, dict):
+        if not all(type(text) in (str, int) for text in value.values()):
+            raise ValueError
         value = [f"{name}: {text}" for name, text in value.items()]
-    pairs = (_matching(r"[^:\s]+:.*", line).split(":", 1) for line in _items(value, "\n"))
+    pairs = [_matching(r"[^:\s]+:.*", line).split(":", 1) for line in _items(value, "\n")]
+    if len({name.lower() for name, _ in pairs}) < len(pairs):
+        raise ValueError
     return {name: text.strip() for name, text in pairs}
 
 
@@ -115,11 +134,19 @@ def _joined(values: Any) -> str:
 
 
 COUNT = Kind("N", "a whole number such as 1000", _count)
-NUMBER = Kind("NUMBER", "a number such as 0.8", _number)
+NUMBER = Kind("NUMBER", "a number such as 0.8", _number, bare=(int, float))
 SIZE = Kind("SIZE", "a size such as 512MiB, 1GB or 1000", _size, size_text)
-DURATION = Kind("TIME", "a duration such as 500ms, 30s, 5m, 4h or 7d", _duration, duration_text)
+DURATION = Kind(
+    "TIME",
+    "a duration such as 500ms, 30s, 5m, 4h or 7d",
+    _duration,
+    duration_text,
+    bare=(int, float),
+)
 TEXT = Kind("TEXT", "text that is not empty", _text)
-SWITCH = Kind("", "true or false", lambda text: TypeAdapter(bool).validate_python(text))
+SWITCH = Kind(
+    "", "true or false", lambda text: TypeAdapter(bool).validate_python(text), bare=(int, bool)
+)
 
 Count = Annotated[int, COUNT]
 CountOrOff = Annotated[int | None, COUNT.or_off()]
@@ -131,16 +158,22 @@ Duration = Annotated[float, DURATION]
 DurationOrOff = Annotated[float | None, DURATION.or_off()]
 Switch = Annotated[bool, SWITCH]
 Port = Annotated[int, Kind("PORT", "a port from 0 to 65535", _port)]
-Name = Annotated[str, Kind("NAME", "a name", _text)]
+Name = Annotated[str, Kind("NAME", "a name other than off", _word)]
 Url = Annotated[str | None, Kind("URL", "a URL", _text).or_off()]
 # Empty is refused: an unset shell variable must not switch protection off.
-Secret = Annotated[str, replace(TEXT, metavar="SECRET")]
+Secret = Annotated[str, Kind("SECRET", "text that is neither empty nor off", _word)]
 File = Annotated[Path | None, Kind("PATH", "a path", lambda text: Path(_text(text)).expanduser())]
 Durability = Annotated[Literal["full", "process"], _choice("full", "process")]
 Posture = Annotated[Literal["allow", "refuse"], _choice("allow", "refuse")]
 Names = Annotated[
     tuple[str, ...],
-    Kind("NAME,...", "a list of names", lambda value: tuple(_items(value, ",")), _joined, True),
+    Kind(
+        "NAME,...",
+        "a list of names other than off",
+        lambda value: tuple(map(_word, _items(value, ","))),
+        _joined,
+        True,
+    ),
 ]
 Statuses = Annotated[
     frozenset[int],
@@ -153,5 +186,6 @@ Statuses = Annotated[
     ),
 ]
 Headers = Annotated[
-    dict[str, str], Kind("'NAME: VALUE'", "headers as 'Name: value'", _headers, repeats=True)
+    dict[str, str],
+    Kind("'NAME: VALUE'", "headers as 'Name: value', each name once", _headers, repeats=True),
 ]

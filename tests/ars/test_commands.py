@@ -14,6 +14,7 @@ from ars_adapter.cli.values import Amount
 from tests.ars.harness import BY, contents, count, populate
 from tests.ars.legacy_values import saved, small
 from tests.ars.serving import COMMAND
+from tests.support.links import linked_services
 
 
 class Ran(NamedTuple):
@@ -24,13 +25,15 @@ class Ran(NamedTuple):
 
 @pytest.fixture
 def command(tmp_path, location, capsys):
-    """Runs a command on account acme. A flag that is given again replaces the first."""
+    """Runs a command on account acme. `flags` may name another place or account."""
 
     def command(name, *flags):
-        where = ["--data", tmp_path / "data", "--objects", location]
-        account = [] if name == "serve" else ["--account", "acme"]
+        usual = {"--data": tmp_path / "data", "--objects": location}
+        if name != "serve":
+            usual["--account"] = "acme"
+        where = [f"{flag}={value}" for flag, value in usual.items() if flag not in flags]
         with pytest.raises(SystemExit) as exited:
-            main([name, *map(str, [*where, *account, *flags])])
+            main([name, *map(str, [*where, *flags])])
         return Ran(exited.value.code or 0, *capsys.readouterr())
 
     return command
@@ -134,6 +137,10 @@ def test_a_mistake_is_one_line_that_names_it_and_makes_no_file(command, old_valu
         (["serve", "--resident-rows", "1.500"], 2, "--resident-rows"),
         (["serve", "--resident-bytes", "1,5GB"], 2, "--resident-bytes"),
         (["serve", "--data", ""], 2, "--data"),
+        (["verify", "--account", "a", "--account", "b"], 2, "--account is given more than once"),
+        (["snapshot", "--account", "--afresh"], 2, "--account has no value"),
+        (["snapshot", "--resident-age", "6M"], 2, "--resident-age"),
+        (["serve", "--operate-token", "off", "--port", "x"], 2, "--operate-token"),
     ]:
         ran = command(*arguments)
         assert (ran.status, ran.out, ran.err.count("\n")) == (status, "", 1), ran
@@ -186,3 +193,17 @@ def test_a_flag_beats_the_environment_and_amounts_read_as_people_type_them(monke
     assert settings.alarm_interval_seconds == 0.5
     assert (settings.retention.max_rows, settings.retention.max_bytes) == (2000, 3 * 2**29)
     assert settings.verify_interval_seconds is settings.limits.reserve_bytes is None
+
+
+def test_allowed_hosts_add_up():
+    flags = ["--data", "d", "--objects", "o", "--allowed-hosts", "a,b", "--allowed-hosts", "c"]
+    assert serve.make_context("serve", flags).params["allowed_hosts"] == ["a", "b", "c"]
+
+
+def test_what_kubernetes_and_docker_set_for_a_service_is_no_setting(command, monkeypatch):
+    for name, value in linked_services("ARS").items():
+        monkeypatch.setenv(name, value)
+    assert "there is no database" in command("verify").err
+    assert serve.make_context("serve", ["--data", "d", "--objects", "o"]).params["port"] == 8471
+    monkeypatch.setenv("ARS_METRICS_PORT", "9000")
+    assert "unknown setting ARS_METRICS_PORT" in command("verify").err
