@@ -1,16 +1,29 @@
-# Each target sets up the environment that it needs, in .venv.
+# Each target sets up the environment that it needs, most of them in .venv.
 
 PYTHON ?= python3
+NEWEST_PYTHON ?= python3.14
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: serve test lint wheel-check bench soak
+.PHONY: serve test test-lowest test-newest lint wheel-check bench soak
 
 serve: .venv/has-package
 	exec $(BIN)/reservoir serve --db events.db $(ARGS)
 
 test: .venv/has-dev
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
+
+# These two have an environment each, made anew so that it has what the index offers today.
+# The tools go in afterwards: they have no minimums, and leave installed versions alone.
+test-lowest: ON = $(PYTHON)
+test-lowest: RESOLUTION = lowest-direct
+test-newest: ON = $(NEWEST_PYTHON)
+test-newest: RESOLUTION = highest
+test-lowest test-newest: test-%: .venv/has-versions
+	$(BIN)/uv venv --quiet --clear --seed --python $(ON) .venv-$*
+	$(BIN)/uv pip install --quiet --python .venv-$* --resolution $(RESOLUTION) --editable '.[nats,s3]'
+	$(BIN)/uv pip install --quiet --python .venv-$* --group dev
+	.venv-$*/bin/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
