@@ -39,6 +39,7 @@ WAIT_STEP_SECONDS = 0.25
 # A bad record that holds one object after another, or stops where more must come, is not one
 # record. Leaving it out would lose several, or store the following lines of it as events.
 _NOT_ONE_RECORD = re.compile(rb"\}[\s,]*+\{|[\[{,:]\Z")
+_PREAMBLES = (b"//", b"/*", b"#", b"```")
 
 
 @click.command(cls=Command, sections=INGRESS_SECTIONS)
@@ -214,11 +215,13 @@ class _Load:
 def _problem(body: bytes | None, max_bytes: int, *, is_first: bool) -> str | None:
     if body is None:
         return f"is larger than max_event_bytes ({max_bytes:,})"
+    if is_first and body.startswith(_PREAMBLES):
+        return "is a comment or a code fence, which JSON does not have; remove it"
     if (problem := problem_with(body)) and "truncated" in problem:
         if is_first and body.startswith(b"["):
             return "begins an array; if the input is one array, pass --format array"
         return "is only part of a JSON value; put each on one line, as `jq -c .` does"
-    if problem and "trailing" in problem:
+    if problem and "trailing characters" in problem:
         return f"{problem}; put each value on its own line, or in an array, with commas"
     return problem
 
@@ -226,7 +229,9 @@ def _problem(body: bytes | None, max_bytes: int, *, is_first: bool) -> str | Non
 def _stands_alone(body: bytes | None, problem: str) -> bool:
     if body is None or "not UTF-8" in problem:
         return True
-    return "trailing" not in problem and not _NOT_ONE_RECORD.search(body)
+    if problem.startswith("is a comment"):
+        return False  # Skipped, it would still make an array below it count as one line.
+    return "trailing characters" not in problem and not _NOT_ONE_RECORD.search(body)
 
 
 def _progress() -> Progress:

@@ -195,11 +195,16 @@ def test_lines_that_stray_carriage_returns_join_cannot_be_skipped_as_one(append,
         b'{"a":1},{"a":2}\n',
         b'{\n"a": [\n1\n]\n}\n',
         b'[{"a":1} {"a":2}]',
+        b"// exported\n[1, 2]\n",
         b'[{"a":"x}, {"a":"y}, 3]',
     ],
 )
 def test_skipping_is_not_advised_where_it_would_lose_or_tear_other_records(append, content):
     assert "--skip" not in append(content).error
+
+
+def test_a_trailing_comma_spoils_only_its_own_record(append):
+    assert "To leave that record out, use --skip 2" in append(b'1\n{"a":1,}\n3\n').error
 
 
 def test_another_format_is_not_advised_once_records_have_been_counted(append):
