@@ -11,6 +11,7 @@ from ars_adapter.cli import main
 from ars_adapter.cli.options import server_settings
 from ars_adapter.cli.serve import serve
 from ars_adapter.cli.values import Amount
+from reservoir.http import HttpSettings
 from tests.ars.harness import BY, contents, count, populate
 from tests.ars.legacy_values import saved, small
 from tests.ars.serving import COMMAND
@@ -172,15 +173,17 @@ def settings_from(*flags):
 
 
 def test_the_defaults_that_help_shows_are_the_real_ones():
-    def figures(settings):
-        return asdict(replace(settings, clock=None))
+    def figures(*flags):
+        given = serve.make_context("serve", ["--data", "d", "--objects", "o", *flags]).params
+        keep_alive = given["keep_alive_seconds"] or HttpSettings().keep_alive_seconds
+        return asdict(replace(settings_from(*flags), clock=None)), keep_alive
 
     amounts = [option for option in serve.params if isinstance(option.type, Amount)]
     assert amounts
     for option in amounts:
         shown = option.help.partition("[default: ")[2].removesuffix("]")
-        assert figures(settings_from(option.opts[0], shown)) == figures(settings_from())
-        assert figures(settings_from(option.opts[0], "7")) != figures(settings_from())
+        assert figures(option.opts[0], shown) == figures()
+        assert figures(option.opts[0], "7") != figures()
 
 
 def test_a_flag_beats_the_environment_and_amounts_read_as_people_type_them(monkeypatch):
