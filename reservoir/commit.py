@@ -30,13 +30,14 @@ _LOOK_SECONDS = 0.1
 class _Ticket:
     """One caller's place in the line."""
 
-    __slots__ = ("_untaken", "bell", "has_left", "outcomes", "requests", "thread")
+    __slots__ = ("_untaken", "bell", "has_left", "is_urgent", "outcomes", "requests", "thread")
 
-    def __init__(self, requests: Sequence[Any]) -> None:
+    def __init__(self, requests: Sequence[Any], is_urgent: bool = False) -> None:
         self.requests = requests  # empty if it wants the connection to itself
         self.outcomes: list[Any] | None = None
         self.thread = threading.get_ident()
         self.bell: SimpleQueue[None] | None = None  # made only if it has to wait
+        self.is_urgent = is_urgent
         self.has_left = False
         self._untaken = {"requests": True}
 
@@ -67,9 +68,11 @@ class GroupCommit(Generic[Request]):
         return ticket.outcomes
 
     @block
-    def turn(self, wait_seconds: float = BUSY_SECONDS) -> Generator[None, None, None]:
+    def turn(
+        self, wait_seconds: float = BUSY_SECONDS, *, urgent: bool = False
+    ) -> Generator[None, None, None]:
         """The writing connection to oneself, in order of arrival."""
-        ticket = _Ticket(())
+        ticket = _Ticket((), urgent)
         try:
             self._wait_for_turn(ticket, wait_seconds)
             yield
@@ -78,6 +81,10 @@ class GroupCommit(Generic[Request]):
             ticket.has_left = True
             self._leave(ticket)
             raise
+
+    def is_wanted_urgently(self) -> bool:
+        """Whether whoever has the turn should stop waiting for other processes, and give it up."""
+        return any(ticket.is_urgent and not ticket.has_left for ticket in self._line[1:])
 
     def _wait_for_turn(self, ticket: _Ticket, wait_seconds: float) -> None:
         self._line.append(ticket)

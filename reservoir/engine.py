@@ -51,7 +51,11 @@ class Engine:
             self.writer = Writer(self.store, self.health, self.tally, self.listeners)
             self.group: GroupCommit[Request] = GroupCommit(self.writer.commit)
             self.maintenance = Maintenance(
-                self.store, self.health, self.turn, self.writer.committed
+                self.store,
+                self.health,
+                self.turn,
+                self.group.is_wanted_urgently,
+                self.writer.committed,
             )
             forks.watch(self)
         self._may_write = not options.read_only and self.store.settings.owner == options.owner
@@ -137,7 +141,7 @@ class Engine:
         """Whatever is already waiting for the turn is answered first."""
         if self._forked:
             return
-        with self.group.turn(math.inf):
+        with self.group.turn(math.inf, urgent=True):
             self._may_write = False
             self.store.close()
         self.maintenance.stop()
@@ -148,7 +152,7 @@ class Engine:
         if self._forked:
             return True
         try:
-            stack.enter_context(self.group.turn(wait_seconds))
+            stack.enter_context(self.group.turn(wait_seconds, urgent=True))
         except ReservoirError:
             return False
         stack.enter_context(self.store.readers.paused(wait_seconds))

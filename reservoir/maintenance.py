@@ -20,8 +20,8 @@ from reservoir.storage.work import Write
 log = logging.getLogger(__name__)
 
 INTERVAL_SECONDS = 1.0
-# While another process holds the write lock, the thread gives up the turn this often, so that it
-# holds up neither a close nor a fork. It keeps its place among the processes.
+# While another process holds the write lock, the thread looks this often for a close or a fork
+# that it is holding up.
 _BACKGROUND_LOCK_SECONDS = 0.25
 
 Chore = Callable[[Write], bool]
@@ -33,11 +33,13 @@ class Maintenance:
         store: Store,
         health: Health,
         turn: Callable[[float], AbstractContextManager[None]],
+        turn_is_wanted: Callable[[], bool],
         committed: Callable[[Write], None],
     ) -> None:
         self._store = store
         self._health = health
         self._turn = turn
+        self._turn_is_wanted = turn_is_wanted
         self._committed = committed
         self._stopped = threading.Event()
         self._chores: list[Chore] = [
@@ -51,6 +53,8 @@ class Maintenance:
         ]
 
     def start(self, *, in_background: bool) -> None:
+        # It may be of an earlier file of this name. A process that still fails says so again.
+        self._store.peers.forget_failure()
         try:
             self._attempt(self._store.tend_files, in_background=False)
             self._attempt(self._store.secure_recovered, in_background=False)
@@ -100,14 +104,19 @@ class Maintenance:
             with self._turn(BUSY_SECONDS):
                 return job()
         # The thread never gives up, since turns go in order of arrival and its own must come.
+        # It keeps the turn while it waits for the lock: the next caller here would otherwise use
+        # up this handle's place among the processes, every time.
         while True:
-            try:
-                with self._turn(math.inf), self._store.db.impatient(_BACKGROUND_LOCK_SECONDS):
-                    return job()
-            except StorageFailed as error:
-                if error.reason != "storage_busy":
-                    raise
-                self._health.damage()
+            with self._turn(math.inf), self._store.db.impatient(_BACKGROUND_LOCK_SECONDS):
+                while True:
+                    try:
+                        return job()
+                    except StorageFailed as error:
+                        if error.reason != "storage_busy":
+                            raise
+                    self._health.damage()
+                    if self._turn_is_wanted():
+                        break
 
     def _commit(self, chores: deque[Chore]) -> bool:
         """Run chores until one changes something. The last that ran is left at the front.

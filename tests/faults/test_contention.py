@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
@@ -142,3 +142,25 @@ def test_a_child_forked_beside_busy_threads_can_open_the_file(path, action):
                 process.start()
                 process.join(30)
                 assert process.exitcode == 0
+
+
+def test_maintenance_gets_its_turn_when_a_round_of_other_handles_is_long(path):
+    def transact():
+        if not hasattr(mine, "buffer"):
+            mine.buffer = handles.pop()
+        slow_transaction(mine.buffer, 0.15)
+
+    mine = threading.local()
+    with ExitStack() as stack:
+        handles = [stack.enter_context(Reservoir.open(path, auto_maintain=False)) for _ in range(3)]
+        handles.append(buffer := stack.enter_context(Reservoir.open(path)))
+        with meanwhile(transact):
+            wait_for(lambda: buffer.snapshot().maintenance_age_seconds is not None, "a pass", 15)
+
+
+def test_maintenance_that_waits_for_the_write_lock_gives_way_to_a_close(path):
+    with Reservoir.open(path, auto_maintain=False) as other, ThreadPoolExecutor() as threads:
+        buffer = Reservoir.open(path)
+        with other.transaction():
+            wait_for(lambda: buffer._engine.group._line, "maintenance to take the turn")
+            threads.submit(buffer.close).result(timeout=10)
