@@ -38,7 +38,8 @@ class WritingThread:
             target=_work_through, args=(self._jobs,), name="reservoir-writer", daemon=True
         )
         self._thread.start()
-        weakref.finalize(self, self._jobs.put, None)
+        # Not at exit, where a handler that still appends would wait for ever.
+        weakref.finalize(self, self._jobs.put, None).atexit = False
 
     def start(self, job: Callable[[], None]) -> None:
         if self._ended:

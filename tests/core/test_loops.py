@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import itertools
+import subprocess
 import sys
 import threading
 from contextlib import closing, contextmanager, suppress
@@ -212,3 +213,12 @@ def test_an_interrupt_at_any_line_leaves_the_handle_usable_and_tells_no_lie(
         run(buffer.close(), loop)
     assert line > 20
     assert witness.check() == []
+
+
+def test_an_exit_handler_can_still_append(path):
+    program = """if True:
+        import asyncio, atexit, sys
+        atexit.register(lambda: print(asyncio.run(buffer.append(b"last")).seq))
+        from reservoir import AsyncReservoir
+        buffer = asyncio.run(AsyncReservoir.open(sys.argv[1]))"""
+    assert subprocess.check_output([sys.executable, "-c", program, path], timeout=15) == b"1\n"
