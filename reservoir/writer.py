@@ -71,6 +71,10 @@ class Writer:
         if write.changed:
             if self._health.failure:
                 self._health.recovered()
+            elif (
+                other := self._store.peers.failure(write.now)
+            ) and other.reason != "storage_corrupt":
+                self._store.peers.forget_failure()  # another process's, which may have gone
             self._listeners.notify()
 
     def refused(self, refusal: ReservoirError) -> None:

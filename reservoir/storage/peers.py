@@ -41,17 +41,21 @@ class Peers:
     def __init__(self, database: Path) -> None:
         self._database = database
         self._memory: bytearray | mmap.mmap = bytearray(_BYTES)
+        self._path = Path(f"{database}-peers")
+        self._inode: int | None = None
         self._place = 0
         self._waiting_since = self._place_kept_until = 0.0
 
     def attach(self, *, writable: bool) -> None:
-        """Share from now on, if that is possible."""
-        if isinstance(self._memory, bytearray):
-            with suppress(StorageFailed), translated():
-                self._memory = _mapped(self._database, writable) or self._memory
+        """Share from now on, if that is possible. Repeat it, since the file may be replaced."""
+        with suppress(StorageFailed), translated():
+            if self._path.exists() and self._path.stat().st_ino == self._inode:
+                return
+            if mapped := _mapped(self._path, self._database.stat(), writable):
+                self._memory, self._inode = mapped
 
     def detach(self) -> None:
-        self._memory = bytearray(_BYTES)
+        self._memory, self._inode = bytearray(_BYTES), None
 
     def may_take_lock(self) -> bool:
         """Whether no other process has a better claim to the write lock."""
@@ -132,20 +136,27 @@ def _is_recent(at: float, now: float) -> bool:
     return at > 0 and abs(now - at) < RECENT_SECONDS
 
 
-def _mapped(database: Path, writable: bool) -> mmap.mmap | None:
-    like = database.stat()
-    flags = os.O_RDWR | os.O_CREAT | os.O_APPEND if writable else os.O_RDONLY
-    descriptor = os.open(f"{database}-peers", flags | os.O_NOFOLLOW, like.st_mode)
+def _mapped(path: Path, like: os.stat_result, writable: bool) -> tuple[mmap.mmap, int] | None:
+    """The file's memory, and its inode."""
+    flags = os.O_RDWR | os.O_CREAT if writable else os.O_RDONLY
+    descriptor = os.open(path, flags | os.O_NOFOLLOW, like.st_mode)
     try:
-        if writable and os.fstat(descriptor).st_size < _BYTES:
+        if not _is_whole(descriptor):
+            if not writable:
+                return None
             os.fchmod(descriptor, like.st_mode)
             if os.geteuid() == 0:
                 os.fchown(descriptor, like.st_uid, like.st_gid)
-            # Real blocks: on a full disk, touching a hole would kill the process.
-            os.write(descriptor, bytes(_BYTES))
+            os.pwrite(descriptor, bytes(_BYTES), 0)
         if os.fstat(descriptor).st_size < _BYTES:
             return None
         access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
-        return mmap.mmap(descriptor, _BYTES, access=access)
+        return mmap.mmap(descriptor, _BYTES, access=access), os.fstat(descriptor).st_ino
     finally:
         os.close(descriptor)
+
+
+def _is_whole(descriptor: int) -> bool:
+    """A copy may have a hole for zeros. On a full disk, touching that would kill the process."""
+    found = os.fstat(descriptor)
+    return found.st_size >= _BYTES and found.st_blocks > 0

@@ -141,3 +141,37 @@ def test_the_age_of_maintenance_is_the_same_in_every_process(opened, clock):
     buffer.maintain()
     clock.advance(90)
     assert looker.snapshot().maintenance_age_seconds == pytest.approx(90)
+
+
+def test_a_failure_in_one_process_ends_with_a_write_in_another(opened, monkeypatch):
+    monkeypatch.setattr(commit, "BUSY_SECONDS", 0)
+    buffer, other, looker = opened(), opened(), opened(read_only=True)
+    with ThreadPoolExecutor() as threads, other.transaction():
+        threads.submit(other.append, b"x").exception()
+    other.close()
+    assert looker.snapshot().limiting == "storage_busy"
+    buffer.append(b"x")
+    assert looker.snapshot().admitting
+
+
+def test_a_new_file_does_not_inherit_the_damage_of_the_one_before(opened, path):
+    with opened() as old:
+        path.unlink()
+        with refused("storage_corrupt"):
+            old.append(b"x")
+    for suffix in ("-wal", "-shm"):
+        Path(f"{path}{suffix}").unlink(missing_ok=True)
+    opened()
+    assert opened(read_only=True).snapshot().admitting
+
+
+def test_processes_agree_again_after_the_peers_file_is_deleted(opened, path):
+    buffer, looker = opened(max_pending_rows=12), opened(read_only=True)
+    buffer.append_many([b"x"] * 8)
+    Path(f"{path}-peers").unlink()
+    buffer.maintain()
+    with refused("pending_rows"):
+        buffer.append_many([b"x"] * 8)
+    for handle in (looker, opened(read_only=True)):
+        assert handle.snapshot().limiting == "pending_rows"
+        assert handle.snapshot().maintenance_age_seconds is not None

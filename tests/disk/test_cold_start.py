@@ -110,3 +110,14 @@ def test_a_server_restarted_on_a_full_disk_refuses_drains_and_reopens_unasked(di
         disk.unfill()
         wait_for(lambda: server.get("/readyz").status == 200, "admission to reopen")
         assert server.post("/v1/events", b"room again").status == 202
+
+
+def test_a_peers_file_that_was_copied_as_a_hole_does_not_kill_the_start(disk):
+    stopped(disk)
+    with disk.file("-peers").open("wb") as peers:
+        peers.truncate(4096)
+    disk.fill()
+    for command in ("status", "check"):
+        assert run(command, "--db", disk.db).returncode == 0
+    with opened(disk) as buffer:
+        assert FEW.drain(buffer) == FEW.seqs
