@@ -162,7 +162,8 @@ def refusal(cli, db, monkeypatch):
     monkeypatch.setattr("reservoir.cli.service.log_to_stderr", lambda: pytest.fail("it went on"))
 
     def serve(*flags):
-        outcome = cli("serve", "--db", db, "--port", 0, *flags)
+        port = [] if "--port" in flags else ["--port", 0]
+        outcome = cli("serve", "--db", db, *port, *flags)
         assert (outcome.status, db.exists()) == (2, False)
         return outcome.error
 
