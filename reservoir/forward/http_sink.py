@@ -1,9 +1,9 @@
 """An HTTP service as the downstream."""
 
 import asyncio
-import base64
 import hashlib
 import os
+import re
 import ssl
 import time
 from collections.abc import Collection, Mapping
@@ -12,30 +12,33 @@ from datetime import UTC
 from email.utils import parsedate_to_datetime
 
 import aiohttp
+from aiohttp.http import HttpProcessingError
 from multidict import CIMultiDict
-from yarl import URL
 
 from reservoir.errors import InvalidRequest
 from reservoir.events import Event
+from reservoir.forward.http_address import proxy_address, target_address
+from reservoir.forward.http_connection import BrokenReply, new_session, patience_seconds
 from reservoir.forward.sink import Failure, Kind, Sink, presentable
 from reservoir.json_text import problem_with
 from reservoir.limits import MIB, checked_integer
 from reservoir.measure import HEADER_NAME
 from reservoir.signatures import sign, signing_key
 
-CONNECT_SECONDS = 10.0
 MAX_REPLY_BYTES = 16 * 1024
-REPLY_SECONDS = 1.0
 MIN_SECRET_CHARACTERS = 6  # hiding a header value such as "1" would only garble an error
 
 # These describe one hop, or are ours to set. Neither an event nor the settings may supply them.
 _RESERVED = frozenset(
     {
-        *("connection", "content-encoding", "content-length", "expect", "host", "keep-alive"),
+        *("connection", "content-encoding", "content-length", "expect", "keep-alive"),
         *("proxy-authorization", "proxy-connection", "te", "trailer", "transfer-encoding"),
         *("upgrade", "accept-encoding", "idempotency-key"),
     }
 )
+_NOT_FROM_EVENTS = _RESERVED | {"host"}
+_PROXY_STATUSES = (407, 502, 503, 504)
+_PROXY_STATUS_ERROR = re.compile(r";\s*error=")  # RFC 9209
 _LINE_BREAKS_TO_SPACES = bytes.maketrans(b"\r\n", b"  ")
 
 
@@ -44,6 +47,7 @@ class HttpSink(Sink):
 
     With `secret`, each request gets a Standard Webhooks signature as it is sent. With
     `batch_events` above 1, JSON events that have no kept headers go together as JSON Lines.
+    With `proxy`, every request goes through it; the environment's proxies are never used.
     """
 
     def __init__(
@@ -55,16 +59,26 @@ class HttpSink(Sink):
         batch_events: int = 1,
         batch_bytes: int = MIB,
         reject_statuses: Collection[int] = (400, 413, 415, 422),
+        proxy: str | None = None,
     ) -> None:
-        target = _checked_url(url)
-        self.name = str(target.origin())  # a path or a query is often a secret too
-        self._url = target.with_user(None)
+        target = target_address(url)
+        self.name = str(target.url.origin())  # a path or a query is often a secret too
+        self._url = target.url
         self._headers = _checked_headers(headers or {})
-        if target.user or target.password:
+        if target.authorization:
             if "Authorization" in self._headers:
                 raise InvalidRequest("give credentials in the URL or in a header, not in both")
-            pair = f"{target.user or ''}:{target.password or ''}".encode()
-            self._headers["Authorization"] = f"Basic {base64.b64encode(pair).decode()}"
+            self._headers["Authorization"] = target.authorization
+
+        via = None if proxy is None else proxy_address(proxy)
+        self._proxy = via.url if via else None
+        self._tunnel_headers = CIMultiDict[str]()
+        # An https request passes through a tunnel, in which the proxy can neither read nor answer.
+        self._proxy_may_answer = via is not None and target.url.scheme == "http"
+        if via and via.authorization:
+            read_by_proxy = self._headers if self._proxy_may_answer else self._tunnel_headers
+            read_by_proxy["Proxy-Authorization"] = via.authorization
+
         self._key = None if secret is None else signing_key(secret)
         self.batch_events = checked_integer("batch_events", batch_events, 1, 10_000)
         self._batch_bytes = checked_integer("batch_bytes", batch_bytes, 1)
@@ -75,11 +89,12 @@ class HttpSink(Sink):
         self._session: aiohttp.ClientSession | None = None
 
         # An error page may quote the request.
-        private = [target.raw_path_qs, target.path, *target.parts, *target.query.values()]
+        private = target.private + (via.private if via else [])
         private += [word for value in self._headers.values() for word in value.split()[-1:]]
-        private += [target.user or "", (secret or "").strip().removeprefix("whsec_")]
+        private += [(secret or "").strip().removeprefix("whsec_")]
         self._secrets = [text for text in private if len(text) >= MIN_SECRET_CHARACTERS]
-        self._secrets += [target.password or "", *self._headers.getall("Authorization", ())]
+        self._secrets += target.secrets + (via.secrets if via else [])
+        self._secrets += self._headers.getall("Authorization", ())
 
     def __repr__(self) -> str:
         return f"<HttpSink {self.name}>"
@@ -102,21 +117,29 @@ class HttpSink(Sink):
 
     async def send(self, events: list[Event]) -> Failure | None:
         body, headers = self._request(events)
-        self._session = self._session or aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),  # the forwarder limits concurrency
-            timeout=aiohttp.ClientTimeout(connect=CONNECT_SECONDS),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            auto_decompress=False,
-        )
+        self._session = self._session or new_session()
         try:
             async with self._session.post(
-                self._url, data=body, headers=headers, allow_redirects=False
+                self._url,
+                data=body,
+                headers=headers,
+                allow_redirects=False,
+                proxy=self._proxy,
+                proxy_headers=self._tunnel_headers,
             ) as response:
-                return self._judge(response, await _start_of_reply(response))
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            return Failure(Kind.OUTAGE, f"cannot connect: {_cause(error)}")
+                reply = await _start_of_reply(response)
+                return self._judge(response.status, response.headers, reply)
+        except BrokenReply as broken:
+            if broken.status is None:
+                return Failure(Kind.DROPPED, f"no valid answer: {_cause(broken.__cause__)}")
+            failure = self._judge(broken.status, {}, b"the rest of the reply is broken")
+            # A Retry-After may be among the headers that were lost.
+            if failure and failure.kind is Kind.REJECTED:
+                return failure._replace(kind=Kind.FAILED)
+            return failure
         except (aiohttp.ClientError, OSError) as error:
-            return Failure(Kind.DROPPED, f"no valid answer: {_cause(error)}")
+            through = " through the proxy" if self._proxy else ""
+            return Failure(Kind.OUTAGE, f"cannot connect{through}: {_cause(error)}")
 
     async def close(self) -> None:
         session, self._session = self._session, None
@@ -142,7 +165,7 @@ class HttpSink(Sink):
 
         headers = CIMultiDict[str]()
         for name, value in first.headers.items():
-            if name.lower() not in _RESERVED:
+            if name.lower() not in _NOT_FROM_EVENTS:
                 headers[name] = value
         headers["Content-Type"] = content_type
         headers.update(self._headers)
@@ -155,18 +178,29 @@ class HttpSink(Sink):
             headers["webhook-signature"] = sign(self._key, key, timestamp, body)
         return body, headers
 
-    def _judge(self, response: aiohttp.ClientResponse, reply: bytes) -> Failure | None:
-        status = response.status
+    def _judge(self, status: int, headers: Mapping[str, str], reply: bytes) -> Failure | None:
         if 200 <= status < 300:
             return None
-        text = "redirects are not followed" if status < 400 else reply.decode(errors="replace")
+        redirect = 300 <= status < 400
+        text = "redirects are not followed" if redirect else reply.decode(errors="replace")
         error = f"HTTP {status}: {presentable(text, self._secrets)}".removesuffix(": ")
-        if status in self._reject_statuses:
+        wait_seconds = retry_after_seconds(headers, time.time())
+        if self._proxy_may_answer and _is_a_proxys_error(status, headers):
+            return Failure(Kind.OUTAGE, f"the proxy answered {error}", wait_seconds or 0.0)
+        if wait_seconds is not None:  # "try later" is not "never", whatever the status
+            return Failure(Kind.OUTAGE, error, wait_seconds)
+        if status in self._reject_statuses and "Retry-After" not in headers:  # even unreadable
             return Failure(Kind.REJECTED, error)
-        wait_seconds = retry_after_seconds(response.headers, time.time())
-        if status == 429 or wait_seconds is not None:
-            return Failure(Kind.OUTAGE, error, wait_seconds or 0.0)
-        return Failure(Kind.FAILED, error)
+        return Failure(Kind.OUTAGE if status == 429 else Kind.FAILED, error)
+
+
+def _is_a_proxys_error(status: int, headers: Mapping[str, str]) -> bool:
+    """A 502 that the proxy only passed on looks the same, and gets the benefit of the doubt."""
+    return (
+        status in _PROXY_STATUSES
+        or "X-Squid-Error" in headers
+        or _PROXY_STATUS_ERROR.search(headers.get("Proxy-Status", "")) is not None
+    )
 
 
 def retry_after_seconds(headers: Mapping[str, str], now: float) -> float | None:
@@ -189,32 +223,25 @@ def _unix_time(date: str) -> float | None:
 
 async def _start_of_reply(response: aiohttp.ClientResponse) -> bytes:
     """The status is the answer. The body only explains it, and frees the connection for reuse."""
-    if response.content.is_eof():  # all of it has come, as is usual
-        return response.content.read_nowait(MAX_REPLY_BYTES)
     reply = b""
-    with suppress(TimeoutError, aiohttp.ClientError):
-        async with asyncio.timeout(REPLY_SECONDS):
+    with suppress(OSError, aiohttp.ClientError, HttpProcessingError):  # a timeout is an OSError
+        if response.content.is_eof():  # all of it has come, as is usual
+            return response.content.read_nowait(MAX_REPLY_BYTES)
+        async with asyncio.timeout(patience_seconds(response.status)):
             while chunk := await response.content.read(MAX_REPLY_BYTES - len(reply)):
                 reply += chunk
     return reply
 
 
-def _cause(error: Exception) -> str:
+def _cause(error: BaseException | None) -> str:
     """Why a connection failed. aiohttp's own messages can quote the URL and the headers."""
-    if isinstance(error.__cause__, ssl.SSLError):
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        return f"HTTP {error.status}"
+    if error and isinstance(error.__cause__, ssl.SSLError):
         return presentable(str(error.__cause__))
     if isinstance(error, OSError) and error.errno and error.errno > 0:
         return os.strerror(error.errno)
     return type(error).__name__
-
-
-def _checked_url(url: str) -> URL:
-    with suppress(ValueError):
-        target = URL(url.strip())
-        if target.scheme in ("http", "https") and target.host and target.port:
-            return target
-    # Without the URL, which may hold a password.
-    raise InvalidRequest("the URL to forward to must look like http://host:port/path, or https")
 
 
 def _checked_headers(headers: Mapping[str, str]) -> CIMultiDict[str]:

@@ -2,19 +2,50 @@
 
 import asyncio
 import re
+import secrets
 from contextlib import suppress
 from urllib.parse import unquote, urlsplit
 
+import msgspec
+
 from reservoir.errors import InvalidRequest
 from reservoir.events import Event
-from reservoir.forward.sink import Failure, Kind, Sink, describe
+from reservoir.forward.sink import (
+    CONNECTION_LIFE_SECONDS,
+    Failure,
+    Kind,
+    Sink,
+    describe,
+    presentable,
+)
 
 CONNECT_SECONDS = 5
 PING_SECONDS = 20
+CHECK_SECONDS = 0.25
 NO_TIMEOUT_SECONDS = 1e9  # the forwarder has its own
 
 _SUBJECT = re.compile(r"[^\s.*>]+(\.[^\s.*>]+)*")
 _TOO_LARGE_FOR_STREAM = (10054, 10097)  # JetStream's err_code for the message, and its headers
+_ID_IN_PROCESS = 10158
+_COMMAND = re.compile(r"Nats-(?=[\w-]+:)")
+
+
+class _Refusal(msgspec.Struct):
+    err_code: int = 0
+    description: str = ""
+
+
+class _Ack(msgspec.Struct):
+    stream: str = ""
+    seq: int = 0
+    duplicate: bool = False
+    error: _Refusal | None = None
+
+    def knows_only_the_id(self) -> bool:
+        """The stream has seen the id, and has no message under it. Versions differ in wording."""
+        if self.error:
+            return self.error.err_code == _ID_IN_PROCESS
+        return self.duplicate and self.seq == 0
 
 
 class NatsSink(Sink):
@@ -25,77 +56,88 @@ class NatsSink(Sink):
 
     def __init__(self, url: str) -> None:
         try:
-            import nats  # noqa: F401
+            import nats.aio.client
         except ImportError:
             raise InvalidRequest(
                 "forwarding to NATS needs the nats extra: install ingress-reservoir[nats]"
             ) from None
+        url = url.strip()
         try:
-            parts = urlsplit(url.strip())
-            port = parts.port or 4222
+            parts = urlsplit(url, allow_fragments=False)  # a subject may hold "#"
+            port = 4222 if parts.port is None else parts.port
+            self._subject = unquote(parts.path.removeprefix("/"), errors="strict")
+            has_server = parts.scheme in ("nats", "tls") and parts.hostname and port
+            valid = bool(has_server and _SUBJECT.fullmatch(self._subject))
         except ValueError:
-            parts = urlsplit("")
-        self._subject = unquote(parts.path.removeprefix("/"))
-        has_server = parts.scheme in ("nats", "tls") and parts.hostname
-        if not has_server or parts.query or not _SUBJECT.fullmatch(self._subject):
+            valid = False
+        if not valid or "?" in url or not url.isprintable():
             # Without the URL, which may hold a password.
             raise InvalidRequest("a NATS URL is nats://host:port/subject, with no wildcards")
+        # The extra asks for a newer client, but an older one may have been installed without it.
+        client_version = [int(n) for n in re.findall(r"\d+", nats.aio.client.__version__)]
+        if parts.scheme == "tls" and client_version < [2, 17]:
+            raise InvalidRequest("tls:// needs nats-py 2.17 or later: older ones may send in clear")
         host = f"[{parts.hostname}]" if ":" in str(parts.hostname) else parts.hostname
         self._server = f"{parts.scheme}://{host}:{port}"
         self.name = f"{self._server}/{self._subject}"
-        self._user, self._password = unquote(parts.username or ""), unquote(parts.password or "")
+        self._user = unquote(parts.username or "")
+        self._password = None if parts.password is None else unquote(parts.password)
         self._secrets = [self._password or self._user]
-        self._connection: _Connection | None = None
+        self._connections: list[_Connection] = []  # all but the last only await their acks
         self._connecting = asyncio.Lock()
 
     def __repr__(self) -> str:
         return f"<NatsSink {self.name}>"
 
     async def send(self, events: list[Event]) -> Failure | None:
-        from nats.errors import Error
-        from nats.js.errors import APIError, NoStreamResponseError
+        from nats.errors import Error, NoRespondersError
 
         [event] = events
-        # Headers named Nats-* are commands to the stream: Nats-Rollup would empty it.
-        headers = {
-            name: value
-            for name, value in event.headers.items()
-            if not name.lower().startswith("nats-") and name.lower() != "content-type"
-        }
-        headers |= {"Content-Type": event.content_type, "Nats-Msg-Id": event.id}
+        # A replicated stream can remember the id of a message that it refused, and then calls each
+        # retry a duplicate until its window has passed. Only another id gets the event in.
+        message_ids = (event.id, f"{event.id}+{secrets.token_hex(4)}")
         try:
-            connection = await self._connected()
-            # The client counts only the body. The server counts headers too, and hangs up.
-            size, limit = _message_bytes(event.body, headers), connection.client.max_payload
-            if size > limit:
-                return Failure(
-                    Kind.REJECTED, f"{size} bytes with headers; the server takes {limit}"
-                )
-            await connection.publish(self._subject, event.body, headers)
-        except NoStreamResponseError:
+            for message_id in message_ids:
+                connection, headers = await self._connected(), _headers(event, message_id)
+                # The client counts only the body. The server counts headers too, and hangs up.
+                size, limit = _message_bytes(event.body, headers), connection.client.max_payload
+                if size > limit:
+                    return Failure(
+                        Kind.REJECTED, f"{size} bytes with headers; the server takes {limit}"
+                    )
+                ack = await connection.publish(self._subject, event.body, headers)
+                if not ack.knows_only_the_id():
+                    break
+        except NoRespondersError:
             return Failure(Kind.OUTAGE, f"no stream takes the subject {self._subject}")
-        except APIError as error:
-            kind = Kind.REJECTED if error.err_code in _TOO_LARGE_FOR_STREAM else Kind.OUTAGE
-            return Failure(kind, describe(error, self._secrets))
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            return Failure(Kind.OUTAGE, "the reply is not a stream's ack")
         except (Error, OSError) as error:
             return Failure(Kind.OUTAGE, describe(error, self._secrets))
+        if refusal := ack.error:
+            kind = Kind.REJECTED if refusal.err_code in _TOO_LARGE_FOR_STREAM else Kind.OUTAGE
+            text = f"JetStream error {refusal.err_code}: {refusal.description}"
+            return Failure(kind, presentable(text, self._secrets))
+        if not ack.stream or ack.seq < 1:
+            return Failure(Kind.OUTAGE, "the ack does not say where the event was stored")
         return None
 
     async def close(self) -> None:
-        connection, self._connection = self._connection, None
+        connections, self._connections = self._connections, []
         self._connecting = asyncio.Lock()  # the old one belongs to the event loop that used it
-        if connection:
+        for connection in connections:
             await connection.close()
 
     async def _connected(self) -> "_Connection":
         async with self._connecting:
-            if self._connection and self._connection.works():
-                return self._connection
-            if self._connection:
-                await self._connection.close()
-            connection = self._connection = _Connection()
-            await connection.open(self._server, self._user, self._password)
-            return connection
+            for old in self._connections[:]:
+                if not old.takes_more() and not old.awaited_acks:
+                    await old.close()
+                    self._connections.remove(old)
+            if not self._connections or not self._connections[-1].takes_more():
+                self._connections.append(_Connection())
+                await self._connections[-1].open(self._server, self._user, self._password)
+            return self._connections[-1]
 
 
 class _Connection:
@@ -105,12 +147,16 @@ class _Connection:
         from nats.aio.client import Client
 
         self.client = Client()
-        self._ended: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
+        self.awaited_acks = 0
+        self._loop = asyncio.get_running_loop()
+        self._retires_at = self._loop.time() + CONNECTION_LIFE_SECONDS
+        self._ended: asyncio.Future[Exception] = self._loop.create_future()
 
-    def works(self) -> bool:
-        return self.client.is_connected and not self._ended.done()
+    def takes_more(self) -> bool:
+        works = self.client.is_connected and not self._ended.done()
+        return works and self._loop.time() < self._retires_at
 
-    async def open(self, server: str, user: str, password: str) -> None:
+    async def open(self, server: str, user: str, password: str | None) -> None:
         from nats.errors import NoServersError
 
         try:
@@ -122,28 +168,34 @@ class _Connection:
                 reconnect_time_wait=0,
                 connect_timeout=CONNECT_SECONDS,
                 ping_interval=PING_SECONDS,
-                user=user if password else None,
-                password=password or None,
-                token=None if password else user or None,
+                user=None if password is None else user,
+                password=password,
+                token=(user or None) if password is None else None,
                 closed_cb=self._end,
                 error_cb=self._end,
             )
         except NoServersError:
             raise self._ended.result() from None
 
-    async def publish(self, subject: str, body: bytes, headers: dict[str, str]) -> None:
-        """Return only on the stream's ack."""
-        ack = asyncio.create_task(
-            self.client.jetstream().publish(subject, body, NO_TIMEOUT_SECONDS, headers=headers)
+    async def publish(self, subject: str, body: bytes, headers: dict[str, str]) -> _Ack:
+        self.awaited_acks += 1
+        reply = asyncio.create_task(
+            self.client.request(subject, body, NO_TIMEOUT_SECONDS, headers=headers)
         )
         try:
             # The client would go on waiting for an ack that can no longer come.
-            await asyncio.wait((ack, self._ended), return_when=asyncio.FIRST_COMPLETED)
-            if not ack.done():
-                raise self._ended.result()
-            ack.result()
+            while not reply.done():
+                if self._ended.done():
+                    raise self._ended.result()
+                await asyncio.wait(
+                    (reply, self._ended), timeout=CHECK_SECONDS, return_when=asyncio.FIRST_COMPLETED
+                )
+                if self.client.is_closed:  # if it fails to flush as it closes, it calls no callback
+                    await self._end(self.client.last_error)
+            return msgspec.json.decode(reply.result().data, type=_Ack)
         finally:
-            ack.cancel()
+            self.awaited_acks -= 1
+            reply.cancel()
 
     async def close(self) -> None:
         await self._end()
@@ -153,6 +205,22 @@ class _Connection:
     async def _end(self, error: Exception | None = None) -> None:
         if not self._ended.done():
             self._ended.set_result(error or ConnectionError("closed before the stream's ack"))
+
+
+def _headers(event: Event, message_id: str) -> dict[str, str]:
+    """Headers named Nats-* are commands to the stream: Nats-Rollup would empty it.
+
+    Some servers also find one in the middle of another header, unless it is in lower case.
+    """
+    kept = {
+        name: value
+        for name, value in event.headers.items()
+        if not name.lower().startswith("nats-") and name.lower() != "content-type"
+    }
+    return {"Nats-Msg-Id": message_id} | {
+        name.replace("Nats-", "nats-"): _COMMAND.sub("nats-", value)
+        for name, value in (kept | {"Content-Type": event.content_type}).items()
+    }
 
 
 def _message_bytes(body: bytes, headers: dict[str, str]) -> int:

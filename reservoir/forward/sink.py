@@ -9,6 +9,8 @@ from typing import NamedTuple
 from reservoir.events import Event
 
 MAX_ERROR_CHARACTERS = 400
+# A busy connection is never idle, so only its age makes it follow a name that has moved in DNS.
+CONNECTION_LIFE_SECONDS = 30.0
 
 _URL = re.compile(r"(://)(?:[^\s/]*@)?([^\s/?#'\"]*)[^\s'\"]*")
 

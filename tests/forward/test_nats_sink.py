@@ -1,4 +1,6 @@
 import asyncio
+import gc
+import json
 import socket
 import subprocess
 import sys
@@ -17,6 +19,7 @@ from tests.forward.harness import (
     until,
     until_figure,
 )
+from tests.forward.test_http_connection import reset
 from tests.support import free_port, program
 
 nats = pytest.importorskip("nats")
@@ -66,6 +69,78 @@ def server(tmp_path):
     server.kill()
 
 
+@asynccontextmanager
+async def answering(server, answer):
+    """A plain subscriber in a stream's place, which replies with `answer(message)`."""
+
+    async def respond(message):
+        reply = answer(message)
+        data = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
+        await client.publish(message.reply, data)
+
+    await server.start()
+    async with await nats.connect(f"nats://127.0.0.1:{server.port}") as client:
+        await client.subscribe("events.in", cb=respond)
+        await client.flush()
+        yield
+
+
+# What replicated streams answer to an id that they have seen and refused: 2.10, and later.
+KNOWN_ID = [
+    {"stream": "log", "seq": 0, "duplicate": True},
+    {"error": {"code": 409, "err_code": 10158, "description": "duplicate id is in process"}},
+]
+
+
+@pytest.mark.parametrize("known_id", KNOWN_ID)
+async def test_a_full_stream_that_remembers_refused_ids_loses_nothing(buffer, server, known_id):
+    seen, stored, room = set(), [], 5
+
+    def answer(message):
+        if message.headers["Nats-Msg-Id"] in seen:
+            return known_id
+        seen.add(message.headers["Nats-Msg-Id"])
+        if len(stored) == room:
+            return {"error": {"code": 503, "err_code": 10077, "description": "maximum messages"}}
+        stored.append(message)
+        return {"stream": "log", "seq": len(stored)}
+
+    def tried_long_enough():
+        outages = metric(forwarder, "failures_total", kind="outage")
+        return outages > 10 or metric(forwarder, "delivered_total") > room
+
+    await buffer.append_many(numbered(10))
+    ids = {event.body: event.id for event in await buffer.events()}
+    async with answering(server, answer), forwarding(buffer, NatsSink(server.url)) as forwarder:
+        await until(tried_long_enough)
+        assert metric(forwarder, "delivered_total") == len(stored) == 5
+        room = 100
+        await until_figure(buffer, "pending_rows", 0)
+
+    assert sorted(message.data for message in stored) == sorted(ids)
+    assert all(m.headers["Nats-Msg-Id"].partition("+")[0] == ids[m.data] for m in stored)
+
+
+@pytest.mark.parametrize(
+    "ack",
+    [
+        *KNOWN_ID,
+        *({"stream": "log", "seq": seq} for seq in (0, -1, None, True)),
+        {"stream": "", "seq": 1},
+        {"stream": "log", "seq": 1, "error": {}},
+        *(b"", b"+OK", b"{}", b"[]", b'{"stream": "\xff", "seq": 1}'),
+    ],
+    ids=str,
+)
+async def test_an_ack_without_a_place_in_a_stream_is_an_outage(buffer, server, ack):
+    await buffer.append(b"x")
+    sink = NatsSink(server.url)
+    async with answering(server, lambda _: ack):
+        failure = await sink.send(await buffer.claim())
+    await sink.close()
+    assert failure.kind == "outage"
+
+
 async def test_each_event_is_in_the_stream_once_after_a_kill_midway(buffer, server):
     await server.start()
     await server.add_stream()
@@ -82,6 +157,24 @@ async def test_each_event_is_in_the_stream_once_after_a_kill_midway(buffer, serv
     messages = await server.messages()
     assert {message.headers["Nats-Msg-Id"]: message.data for message in messages} == ids
     assert len(messages) == 300
+
+
+async def test_a_reset_while_the_client_holds_unsent_bytes_is_an_outage_at_once(buffer):
+    async def greet_then_reset(reader, writer):
+        writer.write(b'INFO {"headers": true, "max_payload": 1000}\r\n')
+        await reader.readuntil(b"PING")
+        writer.write(b"PONG\r\n")
+        await reader.readuntil(b"HPUB")
+        sink._connections[0].client._pending_data_size = 1  # as if another send had just begun
+        await reset(reader, writer)
+
+    await buffer.append(b"x")
+    async with await asyncio.start_server(greet_then_reset, "127.0.0.1") as listener:
+        sink = NatsSink(f"nats://127.0.0.1:{listener.sockets[0].getsockname()[1]}/events")
+        failure = await asyncio.wait_for(sink.send(await buffer.claim()), 5)
+        await sink.close()
+    gc.collect()  # the client's dead task logs its error here, not in some later test
+    assert failure.kind == "outage"
 
 
 async def test_a_server_that_is_not_there_is_an_outage_with_its_cause(buffer, server):
@@ -131,6 +224,84 @@ async def test_kept_headers_arrive_but_give_the_stream_no_orders(buffer, server)
     first, _ = await server.messages()
     assert set(first.headers) == {"X-Kept", "Content-Type", "Nats-Msg-Id"}
     assert (first.headers["X-Kept"], first.headers["Content-Type"]) == ("yes", "application/json")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"headers": {"X-Nats-Msg-Id": "same"}},
+        {"headers": {"X-Note": "Nats-Msg-Id: same"}},
+        {"headers": {"X-Nats-Rollup": "all"}},
+        {"content_type": "text/plain; Nats-Msg-Id: same"},
+    ],
+)
+async def test_an_order_inside_another_header_loses_no_event(buffer, server, options):
+    await server.start()
+    await server.add_stream(allow_rollup_hdrs=True)
+    await buffer.append_many([NewEvent(body, **options) for body in numbered(2)])
+    await drain(buffer, NatsSink(server.url))
+    assert len(await server.messages()) == 2
+
+
+async def test_the_subject_goes_as_typed(buffer, server):
+    await server.start()
+    await server.add_stream()
+    await buffer.append(b"x")
+    await drain(buffer, NatsSink(f"{server.url}.Team/a+b#1"))
+    assert [message.subject for message in await server.messages()] == ["events.in.Team/a+b#1"]
+
+
+async def test_an_old_connection_is_replaced_without_failing_a_send(buffer, server, monkeypatch):
+    monkeypatch.setattr("reservoir.forward.nats_sink.CONNECTION_LIFE_SECONDS", 0, raising=False)
+    await server.start()
+    await server.add_stream()
+    await buffer.append_many(numbered(20))
+    forwarder = await drain(buffer, NatsSink(server.url))
+
+    assert not metric(forwarder, "failures_total", kind="outage")
+    assert len(await server.messages()) == 20
+    async with await nats.connect(f"nats://127.0.0.1:{server.port}") as client:
+        assert client.client_id > 20  # the server numbers its connections
+    await until(lambda: asyncio.all_tasks() == {asyncio.current_task()})
+
+
+@pytest.mark.parametrize("scheme", ["tls", "TLS", "nats"])
+async def test_nothing_goes_in_clear_under_tls_or_to_a_server_not_named(buffer, scheme):
+    heard, strays = [], []
+
+    async def greet(reader, writer):
+        info = {"auth_required": True, "connect_urls": [f"127.0.0.1:{port_of(other)}"]}
+        writer.write(f"INFO {json.dumps(info)}\r\n".encode())
+        heard.append(await reader.readline())
+        writer.close()
+
+    def port_of(listener):
+        return listener.sockets[0].getsockname()[1]
+
+    await buffer.append(b"x")
+    events = await buffer.claim()
+    async with (
+        await asyncio.start_server(lambda *_: strays.append(1), "127.0.0.1") as other,
+        await asyncio.start_server(greet, "127.0.0.1") as named,
+    ):
+        sink = NatsSink(f"{scheme}://someone:@127.0.0.1:{port_of(named)}/events")
+        failures = [await sink.send(events) for _ in range(3)]
+        await sink.close()
+        await until(lambda: len(heard) >= 3)
+
+    assert {failure.kind for failure in failures} == {"outage"}
+    assert strays == []
+    if scheme == "nats":
+        assert json.loads(heard[0].removeprefix(b"CONNECT"))["user"] == "someone"
+    else:
+        assert set(heard) == {b""}
+
+
+def test_tls_is_refused_with_a_client_that_would_send_it_in_clear(monkeypatch):
+    monkeypatch.setattr("nats.aio.client.__version__", "2.9.0")
+    NatsSink("nats://127.0.0.1/events")
+    with pytest.raises(InvalidRequest, match=r"tls:// needs nats-py 2\.17"):
+        NatsSink("tls://127.0.0.1/events")
 
 
 async def test_an_event_too_large_for_server_or_stream_is_dead_lettered(open_buffer, server):
@@ -185,7 +356,22 @@ async def test_credentials_are_used_and_never_told(
 
 
 @pytest.mark.parametrize(
-    "rest", ["", "/", "/a.*", "/a.>", "/a..b", "/a%20b", "/a%0D%0APUB", ":port/a", "/a?b=c"]
+    "rest",
+    [
+        "",
+        "/",
+        "/a.*",
+        "/a.>",
+        "/a..b",
+        "/a%20b",
+        "/a%0D%0APUB",
+        ":port/a",
+        "/a?b=c",
+        "/a?",
+        ":0/a",
+        "/a%FF",
+        "/a\tb",
+    ],
 )
 def test_a_bad_url_is_refused_without_quoting_it(rest):
     with pytest.raises(InvalidRequest, match="nats://host:port/subject") as refusal:

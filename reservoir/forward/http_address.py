@@ -1,0 +1,59 @@
+"""A URL as the operator typed it, taken apart into where to send, who to be, and what to hide."""
+
+import base64
+import string
+from contextlib import suppress
+from typing import NamedTuple
+from urllib.parse import quote, unquote, unquote_to_bytes, urlsplit
+
+from yarl import URL
+
+from reservoir.errors import InvalidRequest
+
+
+class Address(NamedTuple):
+    url: URL  # without credentials
+    authorization: str | None
+    secrets: list[str]  # to be hidden however short
+    private: list[str]  # often secret too
+
+
+def target_address(text: str) -> Address:
+    if address := _address(text):
+        return address
+    # Without the URL, which may hold a password.
+    raise InvalidRequest("the URL to forward to must look like http://host:port/path, or https")
+
+
+def proxy_address(text: str) -> Address:
+    address = _address(text)
+    # A "#" left unescaped in a password would make a host of the user's name.
+    if address and address.url.raw_path == "/" and "#" not in text:
+        return address
+    raise InvalidRequest("proxy must look like http://host:port, or https")
+
+
+def _address(text: str) -> Address | None:
+    with suppress(ValueError):
+        text = text.strip().partition("#")[0]
+        url = URL(text)
+        if url.scheme in ("http", "https") and url.host and url.port and text.isprintable():
+            return _taken_apart(text, url)
+    return None
+
+
+def _taken_apart(text: str, normalized: URL) -> Address:
+    # yarl would rewrite escapes and dot segments, which spoils a signed URL. So it gets path and
+    # query as one encoded path, in which only what a request line cannot hold has been escaped.
+    typed = urlsplit(text)
+    query = f"?{typed.query}" if "?" in text else ""
+    path = quote((typed.path or "/") + query, safe=string.punctuation)
+    origin = normalized.origin()
+    url = URL.build(scheme=origin.scheme, authority=origin.raw_authority, path=path, encoded=True)
+    user, password = typed.username or "", typed.password or ""
+    private = [path, *typed.path.split("/"), normalized.path, *normalized.parts, unquote(user)]
+    private += [*normalized.query.values(), *(p.partition("=")[2] for p in typed.query.split("&"))]
+    if not (user or password):
+        return Address(url, None, [], private)
+    basic = base64.b64encode(unquote_to_bytes(f"{user}:{password}")).decode()
+    return Address(url, f"Basic {basic}", [password, unquote(password), basic], private)

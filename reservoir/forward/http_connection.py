@@ -1,0 +1,125 @@
+"""aiohttp's client, with connections that grow old and a status that outlives a broken reply.
+
+aiohttp tells the status only if it can parse all that arrived with it. But a downstream that has
+said 200 has taken the event, and would get it for ever if a bad header or chunk hid that. So the
+status line is read here, before aiohttp's parser sees it.
+"""
+
+import asyncio
+import re
+from functools import partial
+from typing import Any
+
+import aiohttp
+from aiohttp.client_proto import ResponseHandler
+from aiohttp.connector import Connection
+
+from reservoir.forward.sink import CONNECTION_LIFE_SECONDS
+from reservoir.limits import MIB
+
+CONNECT_SECONDS = 10.0
+MAX_HEADERS = 256
+MAX_HEADER_BYTES = 64 * 1024
+MAX_INTERIM_BYTES = MIB
+
+_STATUS = re.compile(rb"\s*HTTP/\d(?:\.\d)?[ \t]+(\d{3})\s", re.IGNORECASE)
+_END_OF_HEAD = re.compile(rb"\n\r?\n")
+
+
+class BrokenReply(Exception):
+    """The request went out, and no readable head came back. Its cause says why."""
+
+    def __init__(self, status: int | None) -> None:
+        self.status = status
+
+
+def patience_seconds(status: int) -> float:
+    """How long to wait for the headers after the status, and again for the body."""
+    # The rest of a 2xx only frees the connection, and must not run a delivery into its timeout.
+    return 0.1 if 200 <= status < 300 else 1.0
+
+
+def new_session() -> aiohttp.ClientSession:
+    """Its requests raise `BrokenReply` once they have gone out, and other errors only before."""
+    # No limit: the forwarder has one. No cache: a new connection is there to ask DNS again.
+    connector = aiohttp.TCPConnector(limit=0, use_dns_cache=False)
+    # aiohttp has no public way to choose the protocol.
+    protocol: type[ResponseHandler] = _Protocol
+    connector._factory = partial(protocol, asyncio.get_running_loop())
+    return aiohttp.ClientSession(
+        connector=connector,
+        response_class=_Response,
+        timeout=aiohttp.ClientTimeout(connect=CONNECT_SECONDS),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        trust_env=False,  # no proxy from the environment, and no .netrc
+        auto_decompress=False,
+        max_headers=MAX_HEADERS,
+        max_line_size=MAX_HEADER_BYTES,
+        max_field_size=MAX_HEADER_BYTES,
+    )
+
+
+class _Protocol(ResponseHandler):
+    """One connection. It drops interim (1xx) replies, and notes the final status."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__(loop)
+        self._retires_at = loop.time() + CONNECTION_LIFE_SECONDS
+        self._held: bytes | None = None  # the reply so far, while its status is awaited
+        self.status: int | None = None
+        self.patience: asyncio.Timeout | None = None
+
+    @property
+    def should_close(self) -> bool:
+        return super().should_close or self._loop.time() >= self._retires_at
+
+    def is_connected(self) -> bool:
+        """The pool asks before reuse. A reply that came unasked must not answer the next event."""
+        return super().is_connected() and not self._buffer
+
+    def set_response_params(self, **params: Any) -> None:
+        """aiohttp calls this before each request."""
+        self._held, self.status = b"", None
+        super().set_response_params(**params)
+
+    def data_received(self, data: bytes) -> None:
+        if self._held is not None:
+            data = self._held = _without_interim_replies(self._held + data)
+            line = _STATUS.match(data)
+            incomplete = _is_interim(line) if line else b"\n" not in data.lstrip()
+            if incomplete and len(data) <= MAX_INTERIM_BYTES:
+                return
+            self._held = None
+            if line and not incomplete:
+                self.status = int(line[1])
+                if self.patience:
+                    self.patience.reschedule(self._loop.time() + patience_seconds(self.status))
+        super().data_received(data)
+
+
+class _Response(aiohttp.ClientResponse):
+    """The downstream's reply. A proxy's reply to CONNECT, whose 200 delivers nothing, is not."""
+
+    async def start(self, connection: Connection) -> aiohttp.ClientResponse:
+        protocol = connection.protocol
+        assert isinstance(protocol, _Protocol)
+        try:
+            async with asyncio.timeout(None) as protocol.patience:
+                return await super().start(connection)
+        except (aiohttp.ClientError, OSError) as error:
+            raise BrokenReply(protocol.status) from error
+        finally:
+            protocol.patience = None
+
+
+def _is_interim(line: re.Match[bytes]) -> bool:
+    return line[1].startswith(b"1") and line[1] != b"101"  # after 101, it is no longer HTTP
+
+
+def _without_interim_replies(data: bytes) -> bytes:
+    start = 0
+    while (line := _STATUS.match(data, start)) and _is_interim(line):
+        if not (end := _END_OF_HEAD.search(data, line.end(1))):
+            break
+        start = end.end()
+    return data[start:]
