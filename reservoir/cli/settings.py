@@ -183,6 +183,9 @@ class HttpSinkSection(Section):
     forward_reject_statuses: values.Statuses = _setting(
         "Replies that dead-letter an event.", keyword="reject_statuses"
     )
+    forward_proxy: values.Url = _setting(
+        "Send through this proxy: http(s)://user:password@host:port.", keyword="proxy"
+    )
 
 
 class Settings(

@@ -1,3 +1,4 @@
+import base64
 import json
 import signal
 import socket
@@ -15,7 +16,7 @@ import pytest
 from standardwebhooks import Webhook
 
 from reservoir import Reservoir
-from tests.support import program
+from tests.support import free_port, program
 from tests.support.server import Server
 
 SECRET = "hunter2-hunter2"
@@ -133,6 +134,22 @@ def test_sigterm_lets_a_send_under_way_be_recorded(db):
         assert (buffer.snapshot().pending_rows, buffer.snapshot().delivered_rows) == (0, 1)
 
 
+def test_events_go_through_the_proxy_whose_password_is_never_logged(db):
+    basic = base64.b64encode(f"me:{SECRET}".encode()).decode()
+    answer = threading.Event()
+    answer.set()
+    with downstream(answer) as (url, requests):
+        env = {"RESERVOIR_FORWARD_PROXY": url.replace("//", f"//me:{SECRET}@"), "no_proxy": "*"}
+        target = f"127.0.0.1:{free_port()}"
+        with Server(db, "--forward-to", f"http://{target}/hook", env=env) as server:
+            assert server.post("/v1/events", 1).status == 202
+            headers, body = requests.get(timeout=30)
+            assert server.stop() == 0
+            assert SECRET not in server.log and basic not in server.log
+    assert (body, headers["Host"]) == (b"1", target)
+    assert headers["Proxy-Authorization"] == f"Basic {basic}"
+
+
 def test_a_forwarder_that_dies_takes_the_server_down_loudly(db):
     command = patched(
         "async def run(self): raise RuntimeError('broken\\x1b[2J')\nservice.Forwarder.run = run"
@@ -176,6 +193,8 @@ def refusal(cli, db, monkeypatch):
         ("--forward-concurrency 4", "forward_concurrency needs forward_to"),
         ("--forward-to 127.0.0.1:1", "forward_to must begin with http://"),
         ("--forward-to nats://127.0.0.1:1/s --forward-batch-events 5", "is for HTTP"),
+        ("--forward-to nats://127.0.0.1:1/s --forward-proxy http://127.0.0.1:2", "is for HTTP"),
+        ("--forward-to http://127.0.0.1:1 --forward-proxy 127.0.0.1:2", "forward_proxy must look"),
         ("--forward-to nats://127.0.0.1:1", "nats://host:port/subject"),
         ("--forward-to http://127.0.0.1:1 --forward-timeout 0s", "forward_timeout must be above"),
         ("--host 0.0.0.0 --ingest-token t", "set operate_token"),
@@ -203,6 +222,7 @@ def test_a_port_in_use_is_found_before_the_file_is_touched(refusal):
         ("--forward-to", f"ftp://user:{SECRET}@127.0.0.1"),
         ("--forward-to", f"http://user:{SECRET}@127.0.0.1:port"),
         ("--forward-to", f"nats://user:{SECRET}@127.0.0.1:1"),
+        ("--forward-to", "http://127.0.0.1:1", "--forward-proxy", f"socks5://u:{SECRET}@127.0.0.1"),
         ("--forward-headers", "Authorization:", "Bearer", SECRET),
         ("--forward-headers", f"Authorization Bearer {SECRET}"),
         ("--forward-to", "http://127.0.0.1:1", "--forward-headers", f"X-Key: {SECRET}\x01"),
