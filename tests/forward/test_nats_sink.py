@@ -1,5 +1,4 @@
 import asyncio
-import gc
 import json
 import socket
 import subprocess
@@ -172,8 +171,8 @@ async def test_a_reset_while_the_client_holds_unsent_bytes_is_an_outage_at_once(
     async with await asyncio.start_server(greet_then_reset, "127.0.0.1") as listener:
         sink = NatsSink(f"nats://127.0.0.1:{listener.sockets[0].getsockname()[1]}/events")
         failure = await asyncio.wait_for(sink.send(await buffer.claim()), 5)
+        assert isinstance(sink._connections[0].client._reading_task.exception(), OSError)
         await sink.close()
-    gc.collect()  # the client's dead task logs its error here, not in some later test
     assert failure.kind == "outage"
 
 
