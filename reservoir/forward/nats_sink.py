@@ -27,7 +27,6 @@ NO_TIMEOUT_SECONDS = 1e9  # the forwarder has its own
 _SUBJECT = re.compile(r"[^\s.*>]+(\.[^\s.*>]+)*")
 _TOO_LARGE_FOR_STREAM = (10054, 10097)  # JetStream's err_code for the message, and its headers
 _ID_IN_PROCESS = 10158
-_COMMAND = re.compile(r"Nats-(?=[\w-]+:)")
 
 
 class _Refusal(msgspec.Struct):
@@ -208,19 +207,13 @@ class _Connection:
 
 
 def _headers(event: Event, message_id: str) -> dict[str, str]:
-    """Headers named Nats-* are commands to the stream: Nats-Rollup would empty it.
-
-    Some servers also find one in the middle of another header, unless it is in lower case.
-    """
+    """Headers named Nats-* are commands to the stream: Nats-Rollup would empty it."""
     kept = {
         name: value
         for name, value in event.headers.items()
         if not name.lower().startswith("nats-") and name.lower() != "content-type"
     }
-    return {"Nats-Msg-Id": message_id} | {
-        name.replace("Nats-", "nats-"): _COMMAND.sub("nats-", value)
-        for name, value in (kept | {"Content-Type": event.content_type}).items()
-    }
+    return {"Nats-Msg-Id": message_id, "Content-Type": event.content_type} | kept
 
 
 def _message_bytes(body: bytes, headers: dict[str, str]) -> int:
