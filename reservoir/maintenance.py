@@ -109,10 +109,13 @@ class Maintenance:
         while True:
             with self._turn(math.inf), self._store.db.impatient(_BACKGROUND_LOCK_SECONDS):
                 while True:
+                    started = time.monotonic()
                     try:
                         return job()
                     except StorageFailed as error:
-                        if error.reason != "storage_busy":
+                        # One that came at once was no wait for the lock, and would only repeat.
+                        has_waited = time.monotonic() - started >= _BACKGROUND_LOCK_SECONDS / 2
+                        if error.reason != "storage_busy" or not has_waited:
                             raise
                     self._health.damage()
                     if self._turn_is_wanted():

@@ -1,14 +1,15 @@
 """Reading events in order of seq, through an index, at a cost that ignores the backlog's size."""
 
 import heapq
-from collections.abc import Callable, Generator, Iterable
-from contextlib import AbstractContextManager, closing, nullcontext
+from collections.abc import Callable, Generator, Iterable, Iterator
+from functools import partial
 from itertools import chain, islice
 from operator import itemgetter
 from typing import Any, NamedTuple, get_args
 
 import msgspec
 
+from reservoir.blocks import block
 from reservoir.events import Event, State
 from reservoir.storage.bookmarks import Run
 from reservoir.storage.ledger import PENDING, REPLAYING
@@ -18,6 +19,7 @@ STATES: tuple[State, ...] = get_args(State)
 
 Row = tuple[Any, ...]
 SEQ, SIZE, STATE, DUE_AT, COMMIT_ID = range(5)
+_seq = itemgetter(SEQ)
 
 _EVENT = "printf('%016x-%d', commit_id, e.seq), body, content_type, key, headers, accepted_at"
 _FRESH_ONLY = """FROM reservoir_events AS e WHERE seq > ? AND seq <= ?
@@ -58,34 +60,35 @@ _LISTINGS: dict[State | None, Query] = {
 _decode_headers = msgspec.json.Decoder(dict[str, str]).decode
 
 
-def scan(view: View, query: Query, after: int) -> closing[Generator[Row, None, None]]:
-    """An open cursor would pin the WAL, so this comes ready for `with`."""
-    return closing(_rows(view, query, after))
+@block
+def scan(view: View, query: Query, after: int) -> Generator[Iterator[Row], None, None]:
+    """A cursor left open would hold its connection to an old view, from which it cannot write."""
+    touched, fresh = view.db.cursor(), view.db.cursor()
+    try:
+        rows: Iterator[Row] = touched.execute(query.touched, {"after": after})
+        if query.with_fresh:
+            first = next(rows, None)
+            untouched = _fresh(view, after, partial(fresh.execute, _FRESH))
+            rows = heapq.merge(chain([first], rows), untouched, key=_seq) if first else untouched
+        yield rows
+        touched.close()
+        fresh.close()
+    except BaseException:
+        # Again, since an interrupt may have come between the two.
+        touched.close(force=True)
+        fresh.close(force=True)
+        raise
 
 
-def _rows(view: View, query: Query, after: int) -> Generator[Row, None, None]:
-    fresh = _fresh(view, after, lambda run: closing(view.db.execute(_FRESH, run)))
-    with closing(view.db.execute(query.touched, {"after": after})) as touched, closing(fresh):
-        if not query.with_fresh:
-            yield from touched
-        elif first := next(touched, None):
-            yield from heapq.merge(chain([first], touched), fresh, key=itemgetter(SEQ))
-        else:
-            yield from fresh
-
-
-def _fresh(
-    view: View, after: int, select: Callable[[Run], AbstractContextManager[Iterable[Any]]]
-) -> Generator[Any, None, None]:
+def _fresh(view: View, after: int, select: Callable[[Run], Iterable[Any]]) -> Iterator[Any]:
     """The fresh events. No index finds them, so the touched ones between are walked over once."""
     bookmarks, at = view.bookmarks, max(after, view.ledger.fresh_seq - 1)
     for run in bookmarks.maybe_fresh(at):
-        with select(run) as rows:
-            for row in rows:
-                if row[SEQ] != (at := at + 1):
-                    bookmarks.note_touched(at - 1, row[SEQ] - 1)
-                    at = row[SEQ]
-                yield row
+        for row in select(run):
+            if row[SEQ] != (at := at + 1):
+                bookmarks.note_touched(at - 1, row[SEQ] - 1)
+                at = row[SEQ]
+            yield row
     bookmarks.note_touched(at, view.ledger.next_seq - 1)
 
 
@@ -151,7 +154,7 @@ def any_awaits_settling(view: View) -> bool:
 def oldest_fresh(view: View, limit: int) -> list[list[Any]]:
     """The seq and `since` of each."""
     source = f"SELECT seq, since {_FRESH_ONLY} LIMIT {limit}"
-    fresh = _fresh(view, 0, lambda run: nullcontext(view.db.table("seq, since", source, run)))
+    fresh = _fresh(view, 0, partial(view.db.table, "seq, since", source))
     return list(islice(fresh, limit))
 
 
