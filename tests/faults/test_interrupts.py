@@ -30,7 +30,9 @@ class Interrupt:
         """What `call` raised. Its traceback is kept, as a debugger or a log would keep it."""
         sys.settrace(self._trace)
         try:
-            call()
+            # Raising from a trace function can leave an exception marked as being handled for
+            # good. A generator has its own such mark, so later tests do not inherit it.
+            next(call() for _ in range(1))
         except BaseException as raised:
             return raised
         finally:
