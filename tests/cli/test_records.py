@@ -128,7 +128,7 @@ def test_a_broken_input_names_the_cause(data, cause):
         (b'{"a":1}{"b":2}', "trailing characters"),
         (b"NaN", "not one JSON value"),
         (b'"caf\xe9"', "not UTF-8"),
-        pytest.param(b"[" * 100_000, "nested too deeply", id="deep"),
+        pytest.param(b"[" * 1_000_000, "nested too deeply", id="deep"),
     ],
 )
 def test_a_bad_record_names_the_cause(body, cause):

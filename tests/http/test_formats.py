@@ -80,7 +80,7 @@ async def test_a_lone_array_is_one_event_only_when_it_is_called_json_lines(serve
         (b'["\xe9"]', "UTF-8"),
         (b'["\xed\xa0\x80"]', "UTF-8"),
         (b'["\\ud80"]', "JSON"),
-        (b"[" * 100_000, "nested"),
+        (b"[" * 1_000_000, "nested"),
         ("[1]".encode("utf-16"), "UTF-16"),
         ("[1]".encode("utf-16-be"), "UTF-16"),
         ("[1]".encode("utf-32"), "UTF-32"),
