@@ -39,8 +39,6 @@ class Amount(click.ParamType):  # type: ignore[type-arg]  # generic only in the 
         text = str(value).strip().lower().replace("_", "")
         if text == OFF.value and self.may_be_off:
             return OFF
-        if not self.is_whole and str(value).strip().endswith("M"):
-            raise click.BadParameter("M may mean months; write minutes as m", ctx, param)
         if (typed := _AMOUNT.fullmatch(text)) and typed[2] in self.units:
             amount = Fraction(typed[1]) * self.units[typed[2]]
             # 1.1KiB may lose part of a byte, but a bare 1.500 may mean fifteen hundred.

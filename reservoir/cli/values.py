@@ -87,8 +87,6 @@ def _size(text: str) -> int:
 def _duration(text: str) -> float:
     if re.fullmatch(_NUMBER, text):
         return float(text)
-    if re.fullmatch(rf"{_NUMBER} *M", text):
-        raise ValueError  # It may mean months, and a retention of minutes deletes at once.
     parts = re.findall(_DURATION_PART, _matching(f"({_DURATION_PART})+", text).lower())
     return sum(float(number) * _SECONDS[unit] for number, unit in parts)
 
@@ -97,8 +95,8 @@ def _text(text: str) -> str:
     return _matching(".+", text)
 
 
-def _word(text: str) -> str:
-    """`off` disables other settings, so nobody means it as a token or as a header's name."""
+def _secret(text: str) -> str:
+    """`off` disables other settings. Here it would be a token that anyone could guess."""
     if text.lower() == "off":
         raise ValueError
     return _text(text)
@@ -158,22 +156,16 @@ Duration = Annotated[float, DURATION]
 DurationOrOff = Annotated[float | None, DURATION.or_off()]
 Switch = Annotated[bool, SWITCH]
 Port = Annotated[int, Kind("PORT", "a port from 0 to 65535", _port)]
-Name = Annotated[str, Kind("NAME", "a name other than off", _word)]
+Name = Annotated[str, Kind("NAME", "a name", _text)]
 Url = Annotated[str | None, Kind("URL", "a URL", _text).or_off()]
 # Empty is refused: an unset shell variable must not switch protection off.
-Secret = Annotated[str, Kind("SECRET", "text that is neither empty nor off", _word)]
+Secret = Annotated[str, Kind("SECRET", "text that is neither empty nor off", _secret)]
 File = Annotated[Path | None, Kind("PATH", "a path", lambda text: Path(_text(text)).expanduser())]
 Durability = Annotated[Literal["full", "process"], _choice("full", "process")]
 Posture = Annotated[Literal["allow", "refuse"], _choice("allow", "refuse")]
 Names = Annotated[
     tuple[str, ...],
-    Kind(
-        "NAME,...",
-        "a list of names other than off",
-        lambda value: tuple(map(_word, _items(value, ","))),
-        _joined,
-        True,
-    ),
+    Kind("NAME,...", "a list of names", lambda value: tuple(_items(value, ",")), _joined, True),
 ]
 Statuses = Annotated[
     frozenset[int],

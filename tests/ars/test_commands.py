@@ -140,7 +140,6 @@ def test_a_mistake_is_one_line_that_names_it_and_makes_no_file(command, old_valu
         (["serve", "--data", ""], 2, "--data"),
         (["verify", "--account", "a", "--account", "b"], 2, "--account is given more than once"),
         (["snapshot", "--account", "--afresh"], 2, "--account has no value"),
-        (["snapshot", "--resident-age", "6M"], 2, "--resident-age"),
         (["serve", "--operate-token", "off", "--port", "x"], 2, "--operate-token"),
     ]:
         ran = command(*arguments)

@@ -43,9 +43,6 @@ def test_a_flag_may_be_repeated_with_the_same_value(cli, db):
         ("ingest_token", False),
         ("github_secret", 1.10),
         ("keep_headers", False),
-        ("keep_headers", "off"),
-        ("key_header", "OFF"),
-        ("dead_letter_retention", "6M"),
         ("max_pending_bytes", "0.0001KB"),
     ],
 )
