@@ -1,4 +1,4 @@
-"""A test that asks for `disk` runs in a child process, which has a tmpfs to itself."""
+"""A test that asks for `disk` runs in a child process, which has a filesystem to itself."""
 
 import inspect
 import os
@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import pytest
 
-from tests.disk.tmpfs import Disk, enter_namespace, fork
+from tests.disk.tmpfs import Disk, Ext4, fork
 from tests.support import program, unavailable
 
 
@@ -22,9 +22,24 @@ def may_mount(tmp_path_factory):
         unavailable(f"cannot mount a tmpfs in a user namespace: {probe.stderr}")
 
 
+@pytest.fixture(scope="session")
+def may_mount_images(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("probe")
+    image = folder.with_suffix(".img")
+    subprocess.run([program("mkfs.ext4"), "-q", image, "4M"], check=True, capture_output=True)
+    command = [program("unshare"), "-m", "mount", "-o", "loop", image, folder]
+    probe = subprocess.run(command, capture_output=True, text=True)
+    if probe.returncode:
+        # Even in CI: no package can give a container loop devices.
+        pytest.skip(f"cannot mount an image on a loop device: {probe.stderr}")
+
+
 @pytest.fixture
-def disk(may_mount, tmp_path):
-    return Disk(tmp_path / "disk")
+def disk(request, tmp_path):
+    """A tmpfs, unless the test is marked `on_ext4` or `on_both`."""
+    kind = getattr(request, "param", Disk)
+    request.getfixturevalue("may_mount_images" if kind is Ext4 else "may_mount")
+    return kind(tmp_path / "disk")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -37,7 +52,6 @@ def pytest_pyfunc_call(pyfuncitem):
     def run():
         os.setpgid(0, 0)
         try:
-            enter_namespace()
             fixtures["disk"].mount()
             test(**{name: fixtures[name] for name in inspect.signature(test).parameters})
         except BaseException:

@@ -6,7 +6,7 @@ import pytest
 
 from reservoir import StorageFailed
 from tests.disk.backlog import FEW, PAGE_SIZED, assert_reopens, opened, refusal
-from tests.disk.tmpfs import MIB, run_until_killed
+from tests.disk.tmpfs import MIB, on_both, run_until_killed
 from tests.support.server import Server, run, wait_for
 
 
@@ -23,6 +23,7 @@ def killed(disk, backlog=FEW):
 after_a_stop_or_a_kill = pytest.mark.parametrize("end", [stopped, killed])
 
 
+@on_both
 @after_a_stop_or_a_kill
 @pytest.mark.parametrize("rival", [False, True], ids=["alone", "rival"])
 def test_it_starts_refuses_drains_and_reopens(disk, end, rival):

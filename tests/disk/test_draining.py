@@ -14,7 +14,7 @@ from tests.disk.backlog import (
     opened,
     refusal,
 )
-from tests.disk.tmpfs import MIB
+from tests.disk.tmpfs import MIB, Disk, Ext4
 from tests.support import FakeClock
 
 LONGEST_ERROR = "e" * 1024
@@ -24,7 +24,10 @@ with_and_without_rival = pytest.mark.parametrize("rival", [False, True], ids=["a
 
 @with_and_without_rival
 @pytest.mark.parametrize(
-    "backlog", [SMALL_WITH_KEYS, PAGE_SIZED, LARGE], ids=["small", "page-sized", "large"]
+    ("disk", "backlog"),
+    [(Disk, SMALL_WITH_KEYS), (Disk, PAGE_SIZED), (Disk, LARGE), (Ext4, PAGE_SIZED), (Ext4, LARGE)],
+    ids=["small", "page-sized", "large", "page-sized-ext4", "large-ext4"],
+    indirect=["disk"],
 )
 def test_a_full_disk_refuses_drains_and_reopens(disk, backlog, rival):
     with backlog.store(opened(disk)) as buffer:

@@ -7,9 +7,12 @@ import os
 import shutil
 import signal
 import subprocess
+import tempfile
 import time
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+
+import pytest
 
 MIB = 1024 * 1024
 
@@ -18,11 +21,15 @@ _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
 fork = multiprocessing.get_context("fork")
 
 
+def _unshare(flags):
+    if ctypes.CDLL(None, use_errno=True).unshare(flags):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
 def enter_namespace():
     """What `unshare -Urm` does: from here on any user may mount, and nobody else sees it."""
     user, group = os.geteuid(), os.getegid()
-    if ctypes.CDLL(None, use_errno=True).unshare(_CLONE_NEWUSER | _CLONE_NEWNS):
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    _unshare(_CLONE_NEWUSER | _CLONE_NEWNS)
     Path("/proc/self/setgroups").write_text("deny")
     Path("/proc/self/uid_map").write_text(f"0 {user} 1")
     Path("/proc/self/gid_map").write_text(f"0 {group} 1")
@@ -35,8 +42,9 @@ class Disk:
         self._filler = folder / "filler"
 
     def mount(self):
+        enter_namespace()
         self.folder.mkdir()
-        self._mount("-t", "tmpfs", "-o", f"size={64 * MIB}", "tmpfs")
+        self._mount("-t", "tmpfs", "-o", f"size={64 * MIB},nr_inodes=256", "tmpfs")
 
     def make_read_only(self):
         self._mount("-o", "remount,bind,ro")
@@ -55,6 +63,15 @@ class Disk:
                     os.posix_fallocate(file.fileno(), file.tell(), size)
                 except OSError as error:  # someone else was quicker
                     assert error.errno == errno.ENOSPC
+
+    def use_up_inodes(self):
+        with pytest.raises(OSError, match="No space"):
+            while True:
+                os.close(tempfile.mkstemp(prefix="empty-", dir=self.folder)[0])
+
+    def free_inodes(self):
+        for path in self.folder.glob("empty-*"):
+            path.unlink()
 
     def lose_ballast(self):
         os.truncate(self.file("-headroom"), 0)
@@ -89,6 +106,30 @@ class Disk:
 
     def _mount(self, *arguments):
         subprocess.run(["mount", *arguments, self.folder], check=True)
+
+
+class Ext4(Disk):
+    """An image on a loop device, which only root may mount. It is let go when the process ends."""
+
+    def mount(self):
+        _unshare(_CLONE_NEWNS)
+        subprocess.run(["mount", "--make-rprivate", "/"], check=True)
+        self.folder.mkdir()
+        image = self.folder.with_suffix(".img")
+        # With no blocks reserved for root, who is running this.
+        options = ["-q", "-b", "4096", "-m", "0", "-N", "256"]
+        subprocess.run(["mkfs.ext4", *options, image, "80M"], check=True, capture_output=True)
+        self._mount("-o", "loop", image)
+        image.unlink()
+
+
+on_ext4 = pytest.mark.parametrize("disk", [Ext4], ids=["ext4"], indirect=True)
+on_both = pytest.mark.parametrize("disk", [Disk, Ext4], ids=["tmpfs", "ext4"], indirect=True)
+
+
+def needs_root():
+    if os.geteuid():
+        pytest.skip("only root may do this")
 
 
 def run_until_killed(work):
