@@ -75,5 +75,6 @@ def local_files(what_failed: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        reason = "storage_full" if error.errno == errno.ENOSPC else "storage_io"
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        reason = "storage_full" if is_full else "storage_io"
         raise StorageFailed(reason, f"{what_failed}: {error.strerror}") from error

@@ -14,6 +14,7 @@ A quota latches when it refuses, until usage falls to `resume_ratio` of it. The 
 """
 
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import Protocol
 
 from reservoir.errors import CapacityRefused, EventTooLarge, ReservoirError, StorageFailed
@@ -26,6 +27,28 @@ LARGEST_EVENT_BYTES = 900 * MIB
 # How far a draining transaction's appends may go once admission has shut.
 ALLOWANCE_ROWS = 1_000
 ALLOWANCE_BYTES = 4 * MIB
+
+
+class Shortage(IntEnum):
+    """Why there is no room. The ledger's `headroom_spent` holds one, so every process knows."""
+
+    DISK = 1
+    QUOTA = 2
+    FILE_SIZE = 3
+    INODES = 4
+
+
+# These stop the database from growing, whatever the filesystem says is free.
+UNSEEN = (Shortage.QUOTA, Shortage.FILE_SIZE)
+
+_CAUSES_AND_CURES: dict[int, tuple[str, str]] = {
+    Shortage.QUOTA: ("the disk quota is used up (EDQUOT)", "Raise the disk quota"),
+    Shortage.FILE_SIZE: (
+        "a file has reached the file size limit (RLIMIT_FSIZE)",
+        "Raise the file size limit (ulimit -f, LimitFSIZE)",
+    ),
+    Shortage.INODES: ("the filesystem has no free inodes", "Delete some files to free inodes"),
+}
 
 
 class Usage(Protocol):
@@ -91,10 +114,19 @@ def over_quota(limits: Limits, usage: Usage, rows: int, size: int) -> CapacityRe
 
 def no_room(usage: Usage, available: int | None, size: int) -> StorageFailed | None:
     if usage.headroom_spent:
-        return StorageFailed("storage_full", "the headroom for draining is not restored yet")
+        return storage_full(usage.headroom_spent)
     if available is not None and available < disk_cost(size) + MARGIN_BYTES:
         return StorageFailed("storage_full", f"the disk has only {available} bytes free")
     return None
+
+
+def storage_full(shortage: int, prefix: str = "") -> StorageFailed:
+    if shortage not in _CAUSES_AND_CURES:
+        return StorageFailed("storage_full", "the headroom for draining is not restored yet")
+    cause, cure = _CAUSES_AND_CURES[shortage]
+    error = StorageFailed("storage_full", prefix + cause)
+    error.action = f"{cure}; the backlog still drains, and admission reopens by itself."
+    return error
 
 
 def disk_cost(size: int) -> int:

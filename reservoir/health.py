@@ -13,6 +13,7 @@ Damage is the exception: it also makes every append fail.
 import logging
 import math
 import time
+from copy import copy
 
 from reservoir import admission
 from reservoir.errors import ReservoirError, StorageFailed
@@ -64,7 +65,7 @@ class Health:
         """Storage has failed in a way that keeps producers out."""
         self._tally.failed(error)
         # A copy, since the original's traceback would keep its caller's events alive.
-        self.failure = StorageFailed(error.reason, error.detail)
+        self.failure = copy(error)
         if error.reason == "storage_corrupt":
             self._damage = self._damage or self.failure
         self._tell_peers()

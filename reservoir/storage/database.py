@@ -1,6 +1,7 @@
 """A connection to the file: its pragmas, its transactions and its checkpoints."""
 
 import logging
+import shutil
 import time
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from typing import Any, Literal
 import apsw
 import msgspec
 
+from reservoir.admission import Shortage
 from reservoir.blocks import block
 from reservoir.errors import StorageFailed
 from reservoir.limits import MIB
@@ -42,6 +44,8 @@ class Database(apsw.Connection):
         self.peers = Peers(path)
         self.wait_for_locks(BUSY_SECONDS)
         self.commit_seconds = 0.0
+        self.size_limit = faults.file_size_limit()
+        self.shortage: Shortage | None = None  # one that was met, and is not in the ledger yet
         self._max_pages: int | None = _MAX_PAGES
         self._wal_pages = 0
         self._next_restart = 0.0
@@ -85,9 +89,14 @@ class Database(apsw.Connection):
         rows: list[list[Any]] = msgspec.json.decode(self.value(sql, params))
         return rows
 
-    def begin(self, max_bytes: int | None = None) -> None:
-        """With `max_bytes`, what would grow the database past that fails as on a full disk."""
+    def begin(self) -> None:
         self._take_write_lock()
+        self.limit_growth(None)
+
+    def limit_growth(self, max_bytes: int | None) -> None:
+        """What would grow the database past that, or its size limit, fails as on a full disk."""
+        if self.size_limit is not None and (max_bytes is None or max_bytes > self.size_limit):
+            max_bytes = max(self.size_limit, PAGE_BYTES)
         max_pages = _MAX_PAGES if max_bytes is None else max_bytes // PAGE_BYTES
         if max_pages != self._max_pages:
             self._max_pages = None  # in case an interrupt hides whether the pragma ran
@@ -100,12 +109,16 @@ class Database(apsw.Connection):
         try:
             self.execute("COMMIT")
         except apsw.Error as error:
-            raise faults.commit_failure(error) from error
+            raise faults.commit_failure(error, self._shortage_behind(error)) from error
         self.commit_seconds = time.perf_counter() - started
         version = self.data_version()  # now, since a checkpoint takes in what others commit next
         if self._wal_pages >= CHECKPOINT_PAGES:
             self._checkpoint_after_commit()
         return version
+
+    def failure(self, error: apsw.Error) -> StorageFailed:
+        """Call before anything else is run, while the system's errno is still that error's."""
+        return faults.failure(error, self._shortage_behind(error))
 
     def rollback(self) -> None:
         self.guard.stand_down()
@@ -136,6 +149,8 @@ class Database(apsw.Connection):
             written, copied = self.wal_checkpoint("main", mode)
         except apsw.BusyError:
             return False
+        except apsw.Error as error:
+            raise self.failure(error) from error
         finally:
             self.set_busy_timeout(self._busy_ms)
         return written == copied
@@ -164,6 +179,19 @@ class Database(apsw.Connection):
             return False
         return True
 
+    def _shortage_behind(self, error: apsw.Error) -> Shortage | None:
+        """SQLite knows only ENOSPC for a lack of room, and calls the others I/O errors."""
+        shortage = None
+        if isinstance(error, apsw.IOError):
+            shortage = faults.SHORTAGE_BY_ERRNO.get(self.system_errno)
+        elif isinstance(error, apsw.FullError) and self.size_limit is not None:
+            with faults.tolerated():  # the nearer of the two is to blame
+                to_limit = self.size_limit - Path(self.filename).stat().st_size
+                if to_limit < shutil.disk_usage(self.filename).free:
+                    shortage = Shortage.FILE_SIZE
+        self.shortage = shortage or self.shortage
+        return shortage
+
     @staticmethod
     def _committed(connection: Any, name: str, wal_pages: int) -> int:
         connection._wal_pages = wal_pages
@@ -174,7 +202,7 @@ class Database(apsw.Connection):
         try:
             if not self.checkpoint(restart=restart) and restart:
                 self._next_restart = time.monotonic() + _RESTART_REST_SECONDS
-        except apsw.Error as error:
+        except StorageFailed as error:
             # The commit stands, so its callers must hear yes. Maintenance checkpoints too, and
             # reports the failure if it lasts.
             if not self._checkpoints_fail:

@@ -1,12 +1,14 @@
 """A caller's own SQL: what it may not touch, and how its errors are told."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import apsw
 
 from reservoir.errors import InvalidRequest, ReservoirError
-from reservoir.storage import faults
+
+if TYPE_CHECKING:
+    from reservoir.storage.database import Database
 
 Params = Sequence[Any] | Mapping[str, Any]
 
@@ -97,7 +99,7 @@ class Guard:
                 "store the seq as a plain number"
             )
 
-    def execute(self, db: apsw.Connection, sql: str, params: Params) -> Rows:
+    def execute(self, db: "Database", sql: str, params: Params) -> Rows:
         self._watching = True
         try:
             # A cached statement is not authorized again. The comment keeps a caller's text from
@@ -115,7 +117,7 @@ class Guard:
         except apsw.Error as error:
             if isinstance(error, apsw.ReadOnlyError) and db.pragma("query_only"):
                 raise InvalidRequest("read() cannot write; use transaction()") from None
-            raise faults.failure(error) from error
+            raise db.failure(error) from error
         finally:
             self._watching = False
 

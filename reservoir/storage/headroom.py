@@ -11,15 +11,19 @@ Every SQLite write needs room in the WAL, and every checkpoint may need room in 
 The first three never pass through the filesystem's free space, so no other program can take them.
 """
 
+import errno
 import os
-from contextlib import suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
+from reservoir.admission import Shortage
 from reservoir.limits import MIB
+from reservoir.storage import access, faults
 from reservoir.storage.database import PAGE_BYTES, Database
+from reservoir.storage.faults import is_callers_own, tolerated
 
 WAL_BYTES = 3 * MIB
 SPARE_BYTES = 5 * MIB // 4
@@ -38,11 +42,13 @@ class Disk(NamedTuple):
 
 class Headroom:
     def __init__(self, path: Path) -> None:
+        self._database = path
         self.wal = Path(f"{path}-wal")
         self._ballast = Path(f"{path}-headroom")
         self._standby_wal = Path(f"{path}-headroom-wal")
         self._index = Path(f"{path}-shm")
         self._standby_index = Path(f"{path}-headroom-shm")
+        self._probe = Path(f"{path}-headroom-probe")
         self._folder = str(path.parent)
         self._sizes = {
             self.wal: WAL_BYTES,
@@ -54,10 +60,39 @@ class Headroom:
     def disk(self) -> Disk:
         try:
             usage = psutil.disk_usage(self._folder)
-        except OSError:
+        except OSError as error:
+            if is_callers_own(error):
+                raise
             return Disk(None, None)
         # Some network and FUSE filesystems answer with zeros instead of an error.
         return Disk(usage.free, usage.total) if usage.total else Disk(None, None)
+
+    def probe(self, size: int) -> Shortage | None:
+        """Why a new file of that size cannot be made. A quota shows only to one who tries."""
+        if (limit := faults.file_size_limit()) is not None and limit < BALLAST_BYTES:
+            return Shortage.FILE_SIZE
+        try:
+            with ExitStack() as stack:
+                # In parts, so that no file passes a limit on its size.
+                for start in range(0, size, BALLAST_BYTES):
+                    descriptor = access.open_like(self._database, self._probe, os.O_WRONLY)
+                    stack.callback(os.close, descriptor)
+                    self._probe.unlink(missing_ok=True)
+                    _write_zeros(descriptor, min(size - start, BALLAST_BYTES))
+        except OSError as error:
+            if is_callers_own(error):
+                raise
+            if error.errno == errno.ENOSPC:
+                usage = os.statvfs(self._folder)
+                return Shortage.INODES if usage.f_files and not usage.f_favail else Shortage.DISK
+            # Any other fault is for the write that meets it to report.
+            return faults.SHORTAGE_BY_ERRNO.get(error.errno)
+        return None
+
+    def match_database(self) -> None:
+        """Its mode or owner may have changed since these files were made."""
+        for path in (*self._sizes, self._index, Path(f"{self._database}-peers")):
+            access.match(self._database, path)
 
     def exists(self) -> bool:
         return self._ballast.exists()
@@ -80,8 +115,11 @@ class Headroom:
         for path, size in self._sizes.items():
             if (missing := size - size_of(path)) > 0:
                 # SQLite reads the WAL only as far as its checksums hold, so zeros may follow.
-                with path.open("ab") as file:
-                    file.write(bytes(missing))
+                descriptor = access.open_like(self._database, path, os.O_WRONLY | os.O_APPEND)
+                try:
+                    _write_zeros(descriptor, missing)
+                finally:
+                    os.close(descriptor)
         if not has_spare(db):
             db.execute("INSERT INTO reservoir_spare VALUES (zeroblob(?))", (SPARE_BYTES,))
 
@@ -89,9 +127,18 @@ class Headroom:
         """Call before connecting. A link never replaces a file that exists, as a rename would."""
         for standby, name in ((self._standby_wal, self.wal), (self._standby_index, self._index)):
             # Without it, opening goes on to `release`, and reports its own failure if need be.
-            with suppress(OSError):
+            with tolerated():
                 self._drop_used_standbys()
-                os.link(standby, name)
+                access.match(self._database, standby)
+                try:
+                    os.link(standby, name)
+                except OSError as error:
+                    if error.errno not in (errno.ENOSPC, errno.EDQUOT) or is_callers_own(error):
+                        raise
+                    # On tmpfs even a link takes an inode. The WAL borrows the one of the
+                    # standby index, and then SQLite has it for an index of its own.
+                    self._standby_index.unlink()
+                    os.link(standby, name)
                 standby.unlink()
 
     def release(self) -> bool:
@@ -106,10 +153,10 @@ class Headroom:
 
     def _drop_used_standbys(self) -> None:
         """A crash between link and unlink leaves a file two names. Its frames must not return."""
-        with suppress(FileNotFoundError):
+        with tolerated(FileNotFoundError):
             if self._standby_index.stat().st_nlink > 1:  # opening it would drop SQLite's locks
                 self._standby_index.unlink()
-        with suppress(FileNotFoundError), self._standby_wal.open("rb") as file:
+        with tolerated(FileNotFoundError), self._standby_wal.open("rb") as file:
             if os.fstat(file.fileno()).st_nlink > 1 or any(file.read(_WAL_HEADER_BYTES)):
                 self._standby_wal.unlink()
 
@@ -127,3 +174,8 @@ def size_of(path: Path) -> int:
         return path.stat().st_size
     except FileNotFoundError:
         return 0
+
+
+def _write_zeros(descriptor: int, size: int) -> None:
+    while size > 0:
+        size -= os.write(descriptor, bytes(min(size, MIB)))

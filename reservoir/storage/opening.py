@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from reservoir import admission
+from reservoir.admission import Shortage
 from reservoir.errors import InvalidRequest, ReservoirError, StorageFailed
 from reservoir.limits import MAX_INTEGER, Limits, Retention, Settings, checked_integer
 from reservoir.storage import clock, ledger, schema
@@ -48,18 +50,22 @@ def connect(path: Path, headroom: Headroom, options: Options) -> Database:
     may_create = options.create and not options.read_only
     with translated():
         _look_before_opening(path, headroom, options, may_create)
-        if _lacks_room_for_a_wal(headroom):
+        if shortage := _no_room_for_a_wal(headroom, options):
             headroom.install_standbys()
     deadline = time.monotonic() + BUSY_SECONDS
     while True:
         try:
-            return _connect(path, headroom, options, may_create)
+            db = _connect(path, headroom, options, may_create)
         except StorageFailed as error:
             # SQLite does not wait when two processes switch one new file to WAL.
             if error.reason == "storage_busy" and time.monotonic() < deadline:
                 time.sleep(0.01)
-            elif not _made_room(error, headroom):
-                raise StorageFailed(error.reason, f"cannot open {path}: {error.detail}") from error
+            elif not _made_room(error, headroom, shortage):
+                raise _cannot_open(path, error, shortage) from error
+        else:
+            if shortage in admission.UNSEEN and not options.read_only:
+                db.shortage = shortage
+            return db
 
 
 def _look_before_opening(
@@ -138,16 +144,31 @@ def _first_ledger(db: Database, options: Options) -> Callable[[], None]:
     return fill
 
 
-def _lacks_room_for_a_wal(headroom: Headroom) -> bool:
+def _no_room_for_a_wal(headroom: Headroom, options: Options) -> Shortage | None:
     available = headroom.disk().available
-    return available is not None and available < 2 * WAL_BYTES
+    if available is not None and available < 2 * WAL_BYTES:
+        return Shortage.DISK
+    if options.read_only and headroom.wal.exists():
+        return None  # it will make no file
+    return headroom.probe(WAL_BYTES)
 
 
-def _made_room(error: StorageFailed, headroom: Headroom) -> bool:
-    """A full disk fails an open in several ways, most of them plain I/O errors."""
-    may_be_full = error.reason == "storage_io" and _lacks_room_for_a_wal(headroom)
+def _may_be_full(error: StorageFailed, shortage: Shortage | None) -> bool:
+    """A lack of room fails an open in several ways, most of them plain I/O errors."""
+    return error.reason == "storage_full" or (error.reason == "storage_io" and bool(shortage))
+
+
+def _made_room(error: StorageFailed, headroom: Headroom, shortage: Shortage | None) -> bool:
+    if shortage is Shortage.FILE_SIZE or not _may_be_full(error, shortage):
+        return False
     with translated():
-        return (error.reason == "storage_full" or may_be_full) and headroom.release()
+        return headroom.release()
+
+
+def _cannot_open(path: Path, error: StorageFailed, shortage: Shortage | None) -> StorageFailed:
+    if shortage and shortage is not Shortage.DISK and _may_be_full(error, shortage):
+        return admission.storage_full(shortage, f"cannot open {path}: ")
+    return StorageFailed(error.reason, f"cannot open {path}: {error.detail}")
 
 
 def _not_found(path: Path) -> ReservoirError:

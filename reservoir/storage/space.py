@@ -6,9 +6,10 @@ from contextlib import closing
 from pathlib import Path
 
 from reservoir import admission
+from reservoir.admission import Shortage
 from reservoir.errors import StorageFailed
 from reservoir.limits import MIB
-from reservoir.storage import ledger
+from reservoir.storage import faults, ledger
 from reservoir.storage.database import PAGE_BYTES, Database
 from reservoir.storage.faults import translated
 from reservoir.storage.headroom import (
@@ -29,37 +30,53 @@ _STEP_SECONDS = 0.005
 
 def make_room(db: Database, headroom: Headroom, path: Path) -> None:
     """Before draining on a full disk: free pages in the database, and an empty WAL."""
+    db.size_limit = faults.file_size_limit()
     while True:
         _fits(lambda: db.checkpoint(restart=True))
         _fits(lambda: _free_pages(db, path))
-        if _fits(lambda: db.checkpoint(restart=True)) or not headroom.release():
-            return
+        if _fits(lambda: db.checkpoint(restart=True)) or not _release(db, headroom):
+            break
+    db.shortage = None  # the ledger has it now
 
 
-def largest_database(path: Path, available: int | None) -> int | None:
-    """How large a commit may leave it, if the disk is tight.
+def largest_database(path: Path, available: int | None, headroom_spent: int) -> int | None:
+    """How large a commit may leave it, if room is tight.
 
     Pages that the file cannot take would stay in the WAL, which could then never start over.
     """
+    if headroom_spent in admission.UNSEEN:
+        available = 0
     if available is None or available > _TIGHT_BYTES:
         return None
-    return size_of(path) + max(available - admission.MARGIN_BYTES, 0)
+    with translated():
+        return size_of(path) + max(available - admission.MARGIN_BYTES, 0)
 
 
 def give_way(db: Database, headroom: Headroom, path: Path) -> bool:
-    had_spare = has_spare(db)
+    had_spare, may_release = has_spare(db), db.shortage is not Shortage.FILE_SIZE
     make_room(db, headroom, path)
-    return (had_spare and not has_spare(db)) or headroom.release()
+    return (had_spare and not has_spare(db)) or (may_release and headroom.release())
 
 
 def checkpoint(db: Database, headroom: Headroom, path: Path) -> None:
-    if not _fits(lambda: db.checkpoint(restart=size_of(headroom.wal) > WAL_BYTES)):
+    db.size_limit = faults.file_size_limit()
+    if db.shortage or not _fits(lambda: db.checkpoint(restart=size_of(headroom.wal) > WAL_BYTES)):
         make_room(db, headroom, path)
+
+
+def is_checkpointed(db: Database) -> bool:
+    """Whether all of the WAL could be copied into the database."""
+    try:
+        return db.checkpoint()
+    except StorageFailed as error:
+        if error.reason != "storage_full":
+            raise
+        return False
 
 
 def trim_wal(db: Database, headroom: Headroom) -> None:
     """Only now and then: cutting it after every large commit would make each sync much dearer."""
-    if size_of(headroom.wal) <= WAL_BYTES or not db.checkpoint():
+    if size_of(headroom.wal) <= WAL_BYTES or not is_checkpointed(db):
         return
     db.pragma("journal_size_limit", WAL_BYTES)
     try:
@@ -69,16 +86,22 @@ def trim_wal(db: Database, headroom: Headroom) -> None:
 
 
 def restore_headroom(db: Database, headroom: Headroom) -> None:
-    """Make it whole if there is room, and record in the ledger whether it is."""
-    if _is_recorded_rightly(db, headroom):
+    """Make it whole if there is room. Record in the ledger whether it is, and if not, why."""
+    headroom.match_database()
+    spent = ledger.load(db).headroom_spent
+    missing = headroom.missing_bytes(db)
+    shortage = _shortage(db, headroom, missing) if missing else None
+    if spent == (shortage or 0) and (shortage or not missing):
         return
     with db.transaction():
-        if _has_room_to_restore(db, headroom):
+        if not shortage:
             _fits(lambda: headroom.restore(db))
         if not db.in_transaction:  # SQLite gave up on the spare row
             db.begin()
-        _record_spent(db, headroom.missing_bytes(db) > 0)
-    db.checkpoint()
+        if shortage in admission.UNSEEN:
+            spend_spare(db)
+        _record_spent(db, (shortage or Shortage.DISK) if headroom.missing_bytes(db) else 0)
+    _fits(db.checkpoint)
 
 
 def reclaim(write: Write) -> bool:
@@ -106,26 +129,34 @@ def _free_pages(db: Database, path: Path) -> None:
     with db.transaction():
         if has_spare(db):
             spend_spare(db)
-            _record_spent(db, True)
+            _record_spent(db, db.shortage or Shortage.DISK)
+        elif db.shortage:
+            _record_spent(db, db.shortage)
         if (beyond := db.pragma("page_count") - size_of(path) // PAGE_BYTES) > 0:
             db.execute(f"PRAGMA incremental_vacuum({beyond})").fetchall()
 
 
-def _is_recorded_rightly(db: Database, headroom: Headroom) -> bool:
-    spent = ledger.load(db).headroom_spent
-    if not headroom.missing_bytes(db):
-        return not spent
-    return bool(spent) and not _has_room_to_restore(db, headroom)
+def _release(db: Database, headroom: Headroom) -> bool:
+    """Giving up other files does not let this one pass a limit on its size."""
+    return db.shortage is not Shortage.FILE_SIZE and headroom.release()
 
 
-def _has_room_to_restore(db: Database, headroom: Headroom) -> bool:
-    available = headroom.disk().available
-    return available is None or available >= headroom.missing_bytes(db) + admission.MARGIN_BYTES
+def _shortage(db: Database, headroom: Headroom, missing_bytes: int) -> Shortage | None:
+    """What stands in the way of restoring the headroom, with a margin for new events."""
+    needed = missing_bytes + admission.MARGIN_BYTES
+    if (available := headroom.disk().available) is not None and available < needed:
+        return Shortage.DISK
+    if db.size_limit is not None:
+        pages = db.pragma("page_count")
+        wanted = pages - db.pragma("freelist_count") + (0 if has_spare(db) else SPARE_PAGES)
+        if max(pages * PAGE_BYTES, wanted * PAGE_BYTES + admission.MARGIN_BYTES) > db.size_limit:
+            return Shortage.FILE_SIZE
+    return headroom.probe(needed)
 
 
-def _record_spent(db: Database, spent: bool) -> None:
+def _record_spent(db: Database, spent: int) -> None:
     db.execute(
-        "UPDATE reservoir_ledger SET headroom_spent = ?1 WHERE headroom_spent != ?1", (spent,)
+        "UPDATE reservoir_ledger SET headroom_spent = ?1 WHERE headroom_spent != ?1", (int(spent),)
     )
 
 

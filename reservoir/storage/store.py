@@ -15,7 +15,7 @@ from reservoir.errors import ReservoirError, StorageFailed
 from reservoir.storage import keys, ledger, opening, space
 from reservoir.storage.bookmarks import Bookmarks
 from reservoir.storage.clock import ReservoirTime
-from reservoir.storage.faults import failure, translated
+from reservoir.storage.faults import translated
 from reservoir.storage.headroom import Headroom
 from reservoir.storage.opening import Options
 from reservoir.storage.readers import Readers
@@ -86,7 +86,7 @@ class Store:
             result = work(write, *args)
             self.commit(write)
         except apsw.Error as error:
-            raise failure(error) from error
+            raise self.db.failure(error) from error
         finally:
             if self.db.in_transaction:
                 self.rollback()
@@ -106,13 +106,19 @@ class Store:
         if self.db.in_transaction:  # an interrupt cut the last rollback short
             self.rollback()
         available = self.headroom.disk().available
-        self.db.begin(self._prepare_to_drain(available) if draining else None)
+        if self.db.shortage or (draining and admission.is_short(available)):
+            with translated():
+                space.make_room(self.db, self.headroom, self.path)
+        self.db.begin()
         # The version changes with any commit, by any connection.
         if self._left and self._left[0] == self.db.data_version():
             stored = self._left[1]
         else:
             stored = ledger.load(self.db)
         self._left = None
+        if draining:
+            largest = space.largest_database(self.path, available, stored.headroom_spent)
+            self.db.limit_growth(largest)
         self.settings = settings = ledger.decode_settings(stored.settings)
         now, wall_time = self._time.now(stored), self._options.clock.time()
         changes, commit_id = self.db.total_changes(), self._random.getrandbits(63)
@@ -151,7 +157,7 @@ class Store:
         try:
             self.db.rollback()
         except apsw.Error as error:
-            raise failure(error) from error
+            raise self.db.failure(error) from error
 
     def give_way(self) -> bool:
         """Give up some headroom after `storage_full`. Returns False if none is left."""
@@ -181,7 +187,7 @@ class Store:
         ones before them would be replayed over the checkpoint. So the WAL must start over.
         """
         with translated():
-            if self.db.checkpoint():
+            if space.is_checkpointed(self.db):
                 self.db.touch()
 
     def close(self) -> None:
@@ -195,13 +201,6 @@ class Store:
                     self.db.leave_files_on_close()  # the next start may find no room for another
             finally:
                 self.db.close()
-
-    def _prepare_to_drain(self, available: int | None) -> int | None:
-        """Returns how large the commit may leave the database."""
-        with translated():
-            if admission.is_short(available):
-                space.make_room(self.db, self.headroom, self.path)
-            return space.largest_database(self.path, available)
 
     def _apply_options(self) -> None:
         options, owner = self._options, self.settings.owner
