@@ -8,7 +8,7 @@ from pathlib import Path
 import apsw
 
 from reservoir.errors import ReservoirError
-from reservoir.storage import ledger
+from reservoir.storage import access, ledger
 from reservoir.storage.work import View
 
 _STRAY_STATES = """SELECT count(*) FROM reservoir_states AS s
@@ -36,11 +36,12 @@ def backup(view: View, destination: Path) -> None:
     _require_free(destination)
     with tempfile.TemporaryDirectory(prefix=".backup-", dir=destination.parent) as folder:
         draft = Path(folder, "draft")
+        draft.touch(0o600)  # private until it is whole, and writable even if the database is not
         with closing(apsw.Connection(str(draft))) as copy:
             copy.execute("PRAGMA journal_mode = OFF; PRAGMA fullfsync = ON").fetchall()
             with copy.backup("main", view.db, "main") as progress:
                 progress.step()
-        draft.chmod(Path(view.db.filename).stat().st_mode)
+        access.match(Path(view.db.filename), draft)
         _sync(draft)
         _require_free(destination)
         draft.rename(destination)

@@ -18,6 +18,7 @@ from pathlib import Path
 from struct import Struct
 
 from reservoir.errors import STORAGE_REASONS, StorageFailed
+from reservoir.storage.access import open_like
 from reservoir.storage.faults import translated
 
 # How long a refusal or a failure still shows in the posture.
@@ -51,7 +52,7 @@ class Peers:
         with suppress(StorageFailed), translated():
             if self._path.exists() and self._path.stat().st_ino == self._inode:
                 return
-            if mapped := _mapped(self._path, self._database.stat(), writable):
+            if mapped := _mapped(self._path, self._database, writable):
                 self._memory, self._inode = mapped
 
     def detach(self) -> None:
@@ -136,17 +137,16 @@ def _is_recent(at: float, now: float) -> bool:
     return at > 0 and abs(now - at) < RECENT_SECONDS
 
 
-def _mapped(path: Path, like: os.stat_result, writable: bool) -> tuple[mmap.mmap, int] | None:
+def _mapped(path: Path, database: Path, writable: bool) -> tuple[mmap.mmap, int] | None:
     """The file's memory, and its inode."""
-    flags = os.O_RDWR | os.O_CREAT if writable else os.O_RDONLY
-    descriptor = os.open(path, flags | os.O_NOFOLLOW, like.st_mode)
+    if writable:
+        descriptor = open_like(database, path, os.O_RDWR)
+    else:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
     try:
         if not _is_whole(descriptor):
             if not writable:
                 return None
-            os.fchmod(descriptor, like.st_mode)
-            if os.geteuid() == 0:
-                os.fchown(descriptor, like.st_uid, like.st_gid)
             os.pwrite(descriptor, bytes(_BYTES), 0)
         if os.fstat(descriptor).st_size < _BYTES:
             return None
