@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from copy import copy
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import apsw
 
@@ -14,8 +14,7 @@ from reservoir.errors import InvalidRequest, ReservoirError, StorageFailed
 from reservoir.events import Receipt
 from reservoir.measure import Batch
 from reservoir.operations import Claimed
-from reservoir.storage import ingest
-from reservoir.storage.faults import failure
+from reservoir.storage import ingest, room
 from reservoir.storage.guest import Params, Rows
 from reservoir.storage.work import View, Write
 
@@ -74,7 +73,7 @@ class Transaction(Reader):
 
     def ack(self, events: Claimed) -> int:
         work = operations.ack(events)
-        return self._use(lambda: work(self._write))
+        return cast(int, self._use(lambda: work(self._write)))  # an ack is never refused room
 
     def _append(self, measured: Callable[[], Batch]) -> list[Receipt]:
         try:
@@ -107,7 +106,7 @@ class Transaction(Reader):
         try:
             return super()._use(action)
         except apsw.Error as error:
-            self._doom = failure(error)
+            self._doom = self._write.db.failure(error)
             raise self._doom from error
         except ReservoirError as error:
             if not self._ended and (isinstance(error, StorageFailed) or not self._is_open()):
@@ -152,10 +151,12 @@ def transaction(engine: Engine, *, draining: bool) -> Generator[Transaction, Non
         try:
             with _counted(engine, draining):
                 write = store.begin(draining=draining)
+                free_pages = room.free_pages(write) if draining and write.is_short else 0
             tx = Transaction(engine, write, draining=draining)
             yield tx
             tx._check_committable()
             with _counted(engine, draining):
+                room.check_transaction(write, free_pages)
                 store.commit(write)
         except BaseException:
             engine.check_not_forked()
@@ -175,7 +176,7 @@ def _counted(engine: Engine, draining: bool) -> Iterator[None]:
         try:
             yield
         except apsw.Error as error:
-            raise failure(error) from error
+            raise engine.store.db.failure(error) from error
     except StorageFailed as error:
         engine.store.rollback()
         _failed(engine, error, draining)

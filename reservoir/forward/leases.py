@@ -86,7 +86,13 @@ class Leases:
             await self._call(verdict)
         except LeaseLost as error:
             lost = len(error.seqs)
-        except StorageFailed:
+        except StorageFailed as error:
+            if verdict.action is Action.DEAD_LETTER and error.reason == "storage_full":
+                # Waiting for room would stop the deliveries that make it. They are sent again.
+                self._report.storage_failed(error)
+                delay = self._settings.max_backoff_seconds
+                await self._write(verdict._replace(action=Action.RETRY, delay_seconds=delay))
+                return
             self.unrecorded.append(verdict)
             raise
         for event in verdict.events:

@@ -3,13 +3,13 @@
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby, takewhile
+from itertools import groupby, islice, takewhile
 from operator import itemgetter
 
-from reservoir.errors import InvalidRequest, LeaseLost
+from reservoir.errors import InvalidRequest, LeaseLost, StorageFailed
 from reservoir.events import Event
 from reservoir.limits import MAX_INTEGER
-from reservoir.storage import backlog, retention, transitions
+from reservoir.storage import backlog, retention, room, transitions
 from reservoir.storage.backlog import COMMIT_ID, DUE_AT, SEQ, SIZE, STATE, Row
 from reservoir.storage.database import as_json
 from reservoir.storage.ledger import PENDING, REPLAYING
@@ -18,12 +18,6 @@ from reservoir.storage.work import STEP_ROWS_WHEN_FULL, Write
 
 Leases = Mapping[int, Sequence[int]]
 """Seqs by the token of their claim."""
-
-# A row of state and its index entries take about 100 bytes; this leaves as much again.
-_STATES_PER_PAGE = 20
-_ERROR_CHARACTERS_WHEN_FULL = 80
-# Settling can split a page of an index, so claims leave a few.
-_PAGES_FOR_SETTLING = 32
 
 _LOST = """
 SELECT value AS seq FROM json_each(:seqs) LEFT JOIN reservoir_states AS s ON s.seq = value
@@ -35,14 +29,14 @@ WHERE token IS NOT :token
 class Settling:
     """An ack or the like, which may be done in parts where it would not fit as a whole."""
 
-    settle: Callable[[Write, Leases], int]
+    settle: Callable[[Write, Leases], int | StorageFailed]
     leases: Leases
 
-    def __call__(self, write: Write) -> int:
+    def __call__(self, write: Write) -> int | StorageFailed:
         return self.settle(write, self.leases)
 
     def is_large(self) -> bool:
-        return sum(map(len, self.leases.values())) > STEP_ROWS_WHEN_FULL
+        return _count(self.leases) > STEP_ROWS_WHEN_FULL
 
     def parts(self) -> Iterator["Settling"]:
         for token, seqs in self.leases.items():
@@ -56,21 +50,25 @@ def claim(
     is_outbox = write.settings.owner is not None
     if after and (ordered or is_outbox):
         raise InvalidRequest("an ordered claim skips nothing, so it cannot take `after`")
-    query = backlog.UNSETTLED if ordered or is_outbox else backlog.DUE
+    only_oldest = room.is_on_last_pages(write)
+    query = backlog.UNSETTLED if ordered or is_outbox or only_oldest else backlog.DUE
     if write.is_short:
         # Claim no more than there are pages to record it in. Acks then free more.
-        pages = write.db.pragma("freelist_count") - _PAGES_FOR_SETTLING
-        room = max(pages, 0) * _STATES_PER_PAGE
-        limit = min(limit, room or _STATES_PER_PAGE, write.step_rows)
-        if not room and query is backlog.DUE and backlog.any_awaits_settling(write):
+        states = room.for_states(write)
+        limit = min(limit, max(states, room.STATES_PER_PAGE), write.step_rows)
+        if states <= 0 and query is backlog.DUE and backlog.any_awaits_settling(write):
             query = backlog.DUE_AGAIN
     release_due(write, limit)
-    with backlog.scan(write, query, after) as found:
+    with backlog.scan(write, query, 0 if only_oldest else after) as found:
         if is_outbox:
             rows = _whole_commits(write, found, limit, max_bytes)
         elif ordered:
             due = takewhile(lambda row: row[DUE_AT] <= write.now, found)
             rows = backlog.take(due, limit, max_bytes)
+        elif only_oldest:
+            oldest = islice(found, STEP_ROWS_WHEN_FULL)
+            wanted = (row for row in oldest if row[DUE_AT] <= write.now and row[SEQ] > after)
+            rows = backlog.take(wanted, limit, max_bytes)
         else:
             rows = backlog.take(found, limit, max_bytes)
     if not rows:
@@ -87,6 +85,8 @@ def claim(
 
 def release_due(write: Write, at_least: int = 0) -> bool:
     """Make claimable the events whose lease or delay has ended. Returns whether more have."""
+    if room.is_on_last_pages(write):
+        return False  # claims then look at the time themselves
     limit = max(at_least, write.step_rows)
     ended = write.db.table(
         "seq",
@@ -116,22 +116,27 @@ def ack(write: Write, leases: Leases) -> int:
 
 def retry(write: Write, leases: Leases, delay_seconds: float, error: str | None) -> int:
     due_at = write.now + delay_seconds if delay_seconds else 0
-    return _settle(write, transitions.RETRY, leases, due_at=due_at, error=_fitted(write, error))
+    error = room.fitted_error(write, error, _count(leases))
+    return _settle(write, transitions.RETRY, leases, due_at=due_at, error=error)
 
 
-def dead_letter(write: Write, leases: Leases, error: str | None) -> int:
+def dead_letter(write: Write, leases: Leases, error: str | None) -> int | StorageFailed:
+    """A refusal is returned: raising it would give up headroom to make the dead letters fit."""
     if write.settings.owner is not None:
         raise InvalidRequest("nothing is dead-lettered in an outbox: retry it, or acknowledge it")
-    retention.pay_for_dead_letters(write, sum(map(len, leases.values())))
-    return _settle(write, transitions.REJECT, leases, error=_fitted(write, error))
+    if refusal := room.refuse_dead_letters(write, _count(leases)):
+        return refusal
+    retention.pay_for_dead_letters(write, _count(leases))
+    error = room.fitted_error(write, error, _count(leases))
+    return _settle(write, transitions.REJECT, leases, error=error)
 
 
 def extend(write: Write, leases: Leases, lease_seconds: float) -> int:
     return _settle(write, transitions.EXTEND, leases, due_at=write.now + lease_seconds)
 
 
-def _fitted(write: Write, error: str | None) -> str | None:
-    return error[:_ERROR_CHARACTERS_WHEN_FULL] if error and write.is_short else error
+def _count(leases: Leases) -> int:
+    return sum(map(len, leases.values()))
 
 
 def _settle(write: Write, transition: Transition, leases: Leases, **values: object) -> int:

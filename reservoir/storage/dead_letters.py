@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from reservoir import admission
-from reservoir.storage import transitions
+from reservoir.storage import room, transitions
 from reservoir.storage.database import as_json
 from reservoir.storage.ledger import DEAD_LETTER
 from reservoir.storage.retention import STEP_BYTES
@@ -11,7 +11,7 @@ from reservoir.storage.work import Write
 
 
 def redrive(write: Write, seqs: Sequence[int]) -> int:
-    """All of them, or none if they would pass a pending quota."""
+    """All of them, or none if they would pass a pending quota or take a full disk's last pages."""
     rows, size = write.db.row(
         f"""SELECT count(*), total(size) FROM reservoir_states NOT INDEXED
         WHERE seq IN (SELECT value FROM json_each(?)) AND state = {DEAD_LETTER}""",
@@ -20,6 +20,7 @@ def redrive(write: Write, seqs: Sequence[int]) -> int:
     limits = write.settings.limits
     if rows and (refusal := admission.over_quota(limits, write.ledger, rows, int(size))):
         raise refusal
+    room.check_redrive(write, rows)
     write.relatch()  # while usage is still low enough to clear a latch
     return transitions.apply(write, transitions.REDRIVE, seqs)
 
