@@ -220,8 +220,14 @@ class Machine(RuleBasedStateMachine):
 
     @rule(handle=handles)
     def maintain(self, handle):
+        may_seem_full = self.next_fault and self.next_fault[0] == "full"
         with self.take_fault():
             failure_of(self.buffers[handle].maintain)
+        if may_seem_full:  # then delivered events give way, whatever their age
+            kept = {event.seq for event in self.buffers[handle].events(state="delivered")}
+            for seq, row in list(self.model.rows.items()):
+                if row.state == "delivered" and seq not in kept:
+                    del self.model.rows[seq]
         while self.buffers[handle].maintain():  # it is several commits, so let it finish
             pass
         self.model.maintain()
