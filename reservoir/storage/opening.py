@@ -50,6 +50,8 @@ def connect(path: Path, headroom: Headroom, options: Options) -> Database:
     may_create = options.create and not options.read_only
     with translated():
         _look_before_opening(path, headroom, options, may_create)
+        if not options.read_only:
+            headroom.match_database()  # they may have followed it when it was made read-only
         if shortage := _no_room_for_a_wal(headroom, options):
             headroom.install_standbys()
     deadline = time.monotonic() + BUSY_SECONDS

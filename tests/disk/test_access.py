@@ -1,12 +1,13 @@
 """Every file beside the database has its mode and its owner."""
 
+import ctypes
 import os
 
 import pytest
 
 from reservoir import Reservoir
 from tests.disk.backlog import FEW, assert_reopens, opened
-from tests.disk.tmpfs import needs_root
+from tests.disk.tmpfs import needs_root, run_until_killed
 
 
 def access_of(folder):
@@ -56,3 +57,24 @@ def test_a_link_in_the_place_of_a_headroom_file_gives_nothing_away(path, tmp_pat
     ballast.symlink_to(private)
     Reservoir.open(path).close()
     assert private.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_database_that_is_made_writable_again_opens_for_its_owner(disk):
+    def protected_while_running():
+        buffer = FEW.store(opened(disk))
+        disk.db.chmod(0o400)
+        buffer.maintain()
+        return buffer
+
+    run_until_killed(protected_while_running)
+    disk.db.chmod(0o600)
+    drop_capabilities()
+    with opened(disk) as buffer:
+        assert FEW.drain(buffer) == FEW.seqs
+        assert_alike(disk.db)
+
+
+def drop_capabilities():
+    """So that modes bind this process, as they do any user but root."""
+    header, none = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
+    assert ctypes.CDLL(None).capset(header, none) == 0
