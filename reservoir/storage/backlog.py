@@ -146,11 +146,6 @@ def as_events(rows: Iterable[Row], token: int | None) -> list[Event]:
     ]  # fmt: skip
 
 
-def any_awaits_settling(view: View) -> bool:
-    """Whether an event that has been claimed is still pending or replaying."""
-    return bool(view.db.value("SELECT EXISTS (SELECT 1 FROM reservoir_states WHERE due_at >= 0)"))
-
-
 def oldest_fresh(view: View, limit: int) -> list[list[Any]]:
     """The seq and `since` of each."""
     source = f"SELECT seq, since {_FRESH_ONLY} LIMIT {limit}"

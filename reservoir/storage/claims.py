@@ -54,9 +54,8 @@ def claim(
     query = backlog.UNSETTLED if ordered or is_outbox or only_oldest else backlog.DUE
     if write.is_short:
         # Claim no more than there are pages to record it in. Acks then free more.
-        states = room.for_states(write)
-        limit = min(limit, max(states, room.STATES_PER_PAGE), write.step_rows)
-        if states <= 0 and query is backlog.DUE and backlog.any_awaits_settling(write):
+        limit = min(limit, max(room.for_states(write), room.STATES_PER_PAGE), write.step_rows)
+        if query is backlog.DUE and room.fresh_must_wait(write):
             query = backlog.DUE_AGAIN
     release_due(write, limit)
     with backlog.scan(write, query, 0 if only_oldest else after) as found:

@@ -12,10 +12,13 @@ use of a page stops at a line of its own, and the uses that free nothing stop fi
     settling                        has what is left
 """
 
+from pathlib import Path
+
 from reservoir import admission
 from reservoir.errors import CapacityRefused, StorageFailed
 from reservoir.storage.database import PAGE_BYTES
-from reservoir.storage.headroom import SPARE_PAGES, has_spare
+from reservoir.storage.faults import translated
+from reservoir.storage.headroom import SPARE_PAGES, has_spare, size_of
 from reservoir.storage.work import STEP_ROWS_WHEN_FULL, Write
 
 # A row of state and its index entries take about 100 bytes; this leaves as much again.
@@ -32,13 +35,22 @@ def free_pages(write: Write) -> int:
     """In the file, in its spare row, and in what the disk would let it grow by."""
     pages = write.db.pragma("freelist_count") + (SPARE_PAGES if has_spare(write.db) else 0)
     if write.available is not None and write.ledger.headroom_spent not in admission.UNSEEN:
-        pages += max(write.available - admission.MARGIN_BYTES, 0) // PAGE_BYTES
+        with translated():
+            in_file = size_of(Path(write.db.filename)) // PAGE_BYTES
+        # New pages are in the WAL or in memory, so the disk still counts their room as free.
+        taken = max(write.db.pragma("page_count") - in_file, 0)
+        pages += max((write.available - admission.MARGIN_BYTES) // PAGE_BYTES - taken, 0)
     return int(pages)
 
 
 def for_states(write: Write) -> int:
     """How many more events a claim may give a row of state. Negative if it has overdrawn."""
     return (free_pages(write) - _PAGES_LEFT_BY_CLAIMS) * STATES_PER_PAGE
+
+
+def fresh_must_wait(write: Write) -> bool:
+    """Not for only a few others, or one event that always fails would hold up all the rest."""
+    return for_states(write) <= 0 and _unsettled(write, STEP_ROWS_WHEN_FULL) == STEP_ROWS_WHEN_FULL
 
 
 def is_on_last_pages(write: Write) -> bool:
@@ -59,10 +71,7 @@ def refuse_dead_letters(write: Write, events: int) -> StorageFailed | None:
     """A dead letter keeps its row of state, which other unsettled events will give back."""
     if not write.is_short:
         return None
-    unsettled = write.db.value(
-        "SELECT count(*) FROM (SELECT 1 FROM reservoir_states WHERE due_at >= 0 LIMIT +?)",
-        (events + _STATES_KEPT_FOR_CLAIMS,),
-    )
+    unsettled = _unsettled(write, events + _STATES_KEPT_FOR_CLAIMS)
     if max(for_states(write), 0) + max(unsettled - events, 0) >= _STATES_KEPT_FOR_CLAIMS:
         return None
     return StorageFailed(
@@ -88,3 +97,9 @@ def check_transaction(write: Write, free_pages_before: int) -> None:
         raise StorageFailed(
             "storage_full", "this transaction would take the room that acknowledging needs"
         )
+
+
+def _unsettled(write: Write, at_most: int) -> int:
+    """How many events have been claimed, and are still pending or replaying."""
+    count = "SELECT count(*) FROM (SELECT 1 FROM reservoir_states WHERE due_at >= 0 LIMIT +?)"
+    return int(write.db.value(count, (at_most,)))

@@ -122,3 +122,28 @@ def redrivable(disk, clock):
         buffer.dead_letter(events)
     maintain(buffer)
     return buffer
+
+
+def test_a_transaction_that_is_tried_again_and_again_cannot_spend_it(disk):
+    """Each refusal gives some ballast back to the filesystem, and the next try grows into that."""
+    with TINY.store(opened(disk)) as buffer:
+        buffer.claim(100, lease_seconds=600)  # so that the next claims need a new page
+        disk.fill()
+        for _ in range(20):
+            draining_transactions(buffer, None)
+        assert disk.file("-headroom").stat().st_size == 0
+        assert TINY.drain(buffer) == TINY.seqs[100:]
+
+
+def test_one_event_that_always_fails_does_not_hold_up_the_rest(disk):
+    clock, drained = FakeClock(), []
+    with TINY.store(opened(disk, clock=clock)) as buffer, disk.kept_full():
+        draining_transactions(buffer, clock)
+        for _ in range(3):
+            while events := buffer.claim(1_000):
+                if events[0].seq == 1:
+                    reject(buffer, [events.pop(0)])
+                buffer.ack(events)
+                drained += (event.seq for event in events)
+            clock.advance(60)
+        assert len(drained) == TINY.count - 1
