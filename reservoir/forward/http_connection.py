@@ -67,7 +67,7 @@ class _Protocol(ResponseHandler):
         self._retires_at = loop.time() + CONNECTION_LIFE_SECONDS
         self._held: bytes | None = None  # the reply so far, while its status is awaited
         self.status: int | None = None
-        self.patience: asyncio.Timeout | None = None
+        self.head_timer: asyncio.TimerHandle | None = None
 
     @property
     def should_close(self) -> bool:
@@ -83,18 +83,25 @@ class _Protocol(ResponseHandler):
         super().set_response_params(**params)
 
     def data_received(self, data: bytes) -> None:
-        if self._held is not None:
-            data = self._held = _without_interim_replies(self._held + data)
-            line = _STATUS.match(data)
-            incomplete = _is_interim(line) if line else b"\n" not in data.lstrip()
-            if incomplete and len(data) <= MAX_INTERIM_BYTES:
-                return
-            self._held = None
-            if line and not incomplete:
-                self.status = int(line[1])
-                if self.patience:
-                    self.patience.reschedule(self._loop.time() + patience_seconds(self.status))
+        if self._held is None:
+            super().data_received(data)
+            return
+        data = self._held = _without_interim_replies(self._held + data)
+        line = _STATUS.match(data)
+        incomplete = _is_interim(line) if line else b"\n" not in data.lstrip()
+        if incomplete and len(data) <= MAX_INTERIM_BYTES:
+            return
+        self._held = None
         super().data_received(data)
+        if line and not incomplete:
+            self.status = int(line[1])
+            if not self._buffer:  # the headers have not come with the status
+                seconds = patience_seconds(self.status)
+                self.head_timer = self._loop.call_later(seconds, self._give_up_on_head)
+
+    def _give_up_on_head(self) -> None:
+        if not self._buffer:
+            self.set_exception(TimeoutError())
 
 
 class _Response(aiohttp.ClientResponse):
@@ -104,12 +111,12 @@ class _Response(aiohttp.ClientResponse):
         protocol = connection.protocol
         assert isinstance(protocol, _Protocol)
         try:
-            async with asyncio.timeout(None) as protocol.patience:
-                return await super().start(connection)
+            return await super().start(connection)
         except (aiohttp.ClientError, OSError) as error:
             raise BrokenReply(protocol.status) from error
         finally:
-            protocol.patience = None
+            if protocol.head_timer:
+                protocol.head_timer.cancel()
 
 
 def _is_interim(line: re.Match[bytes]) -> bool:

@@ -22,7 +22,7 @@ def append(
 ) -> Outcomes:
     """Each batch gets its receipts or its own refusal, as if it had come alone."""
     write.relatch()
-    _forget_refusals_that_now_fit(write)
+    is_refusing = _review_refusals(write)
     rows: list[Row] = []
     sizes: list[int] = []
     for batch in batches:
@@ -31,7 +31,7 @@ def append(
         rows += batch.rows
         sizes += batch.sizes
     # The usual case. If all of them fit together, each would have fitted in its turn.
-    if not sizes or _refusal(write, sizes):
+    if not sizes or is_refusing or _refusal(write, sizes):
         return _one_by_one(write, batches, allowance)
     first_seq = write.ledger.next_seq
     _count(write, sizes)
@@ -90,12 +90,17 @@ def _refusal(
     return refusal
 
 
-def _forget_refusals_that_now_fit(write: Write) -> None:
-    """Before usage rises again, or the posture would go back to a refusal that is over."""
-    if refused := write.db.peers.refused(write.now):
-        limits = write.settings.limits
-        if not admission.refusal(limits, write.ledger, write.unpromised(), *refused):
-            write.db.peers.forget_refusals()
+def _review_refusals(write: Write) -> bool:
+    """Whether a request that was lately refused would still be.
+
+    If not it is forgotten now, before usage rises, or the posture would go back to that refusal.
+    """
+    if not (refused := write.db.peers.refused(write.now)):
+        return False
+    if admission.refusal(write.settings.limits, write.ledger, write.unpromised(), *refused):
+        return True
+    write.db.peers.forget_refusals()
+    return False
 
 
 def _count(write: Write, sizes: list[int]) -> None:
