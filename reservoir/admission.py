@@ -78,6 +78,10 @@ def oversize(limits: Limits, sizes: Sequence[int]) -> EventTooLarge | None:
     return None
 
 
+def exceeds_whole_quota(limits: Limits, rows: int, size: int) -> bool:
+    return rows > (limits.max_pending_rows or rows) or size > (limits.max_pending_bytes or size)
+
+
 def refusal(
     limits: Limits, usage: Usage, available: int | None, rows: int, size: int
 ) -> ReservoirError | None:

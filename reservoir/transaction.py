@@ -128,7 +128,8 @@ class Transaction(Reader):
         full = admission.no_room(write.ledger, write.available, 0)
         if full and changed and not self._allowance:
             raise full
-        if write.accepted and (damage := self._engine.health.damage()):
+        must_last = write.accepted or (changed and not self._allowance)
+        if must_last and (damage := self._engine.health.damage()):
             raise copy(damage)
 
 
@@ -193,7 +194,9 @@ def _after_rollback(engine: Engine, tx: Transaction, draining: bool) -> None:
     if isinstance(tx._doom, StorageFailed):
         _failed(engine, tx._doom, draining)
     elif refusal := tx._refusal:
-        engine.store.peers.note_refusal(tx._write.now, *tx._wanted)
+        # A block that would not fit an empty reservoir says nothing about this one's room.
+        if not admission.exceeds_whole_quota(tx._write.settings.limits, *tx._wanted):
+            engine.store.peers.note_refusal(tx._write.now, *tx._wanted)
 
         def latch(write: Write) -> None:
             write.relatch()

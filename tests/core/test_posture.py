@@ -175,3 +175,11 @@ def test_processes_agree_again_after_the_peers_file_is_deleted(opened, path):
     for handle in (looker, opened(read_only=True)):
         assert handle.snapshot().limiting == "pending_rows"
         assert handle.snapshot().maintenance_age_seconds is not None
+
+
+def test_a_transaction_larger_than_the_whole_quota_does_not_shut_an_empty_reservoir(opened):
+    buffer = opened(max_pending_rows=2)
+    with refused("pending_rows"), buffer.transaction() as tx:
+        for _ in range(3):
+            tx.append(b"x")
+    assert buffer.snapshot().admitting

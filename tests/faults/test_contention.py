@@ -100,8 +100,15 @@ def test_maintenance_gets_its_turn_among_slow_transactions(path, other_handle):
             wait_for(lambda: not buffer.snapshot().delivered_rows, "pruning")
 
 
+def write_own_table(buffer):
+    with buffer.transaction() as tx:
+        tx.execute("CREATE TABLE IF NOT EXISTS own (n); INSERT INTO own VALUES (1)")
+
+
 @pytest.mark.parametrize("suffix", ["", "-wal"])
-@pytest.mark.parametrize("write", [slow_transaction, lambda buffer: buffer.append(b"x")])
+@pytest.mark.parametrize(
+    "write", [slow_transaction, write_own_table, lambda buffer: buffer.append(b"x")]
+)
 def test_writers_notice_a_deleted_file_without_maintenance(path, suffix, write):
     with Reservoir.open(path, auto_maintain=False) as buffer:
         write(buffer)
