@@ -169,6 +169,12 @@ def spend_spare(db: Database) -> None:
     db.execute("DELETE FROM reservoir_spare")
 
 
+def free_within_file(db: Database, pages: int) -> None:
+    """Grow the database until that many of its pages are free. Only once the spare is spent."""
+    db.execute("INSERT INTO reservoir_spare VALUES (zeroblob(?))", (pages * PAGE_BYTES,))
+    spend_spare(db)
+
+
 def size_of(path: Path) -> int:
     try:
         return path.stat().st_size

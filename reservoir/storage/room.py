@@ -18,7 +18,7 @@ from reservoir import admission
 from reservoir.errors import CapacityRefused, StorageFailed
 from reservoir.storage.database import PAGE_BYTES
 from reservoir.storage.faults import translated
-from reservoir.storage.headroom import SPARE_PAGES, has_spare, size_of
+from reservoir.storage.headroom import SPARE_PAGES, free_within_file, has_spare, size_of
 from reservoir.storage.work import STEP_ROWS_WHEN_FULL, Write
 
 # A row of state and its index entries take about 100 bytes; this leaves as much again.
@@ -97,6 +97,11 @@ def check_transaction(write: Write, free_pages_before: int) -> None:
         raise StorageFailed(
             "storage_full", "this transaction would take the room that acknowledging needs"
         )
+    # SQLite uses up the file's free pages before it grows. What is left of the room would then be
+    # all on the disk, where another program can take it.
+    kept, db = _PAGES_LEFT_BY_TRANSACTIONS, write.db
+    if free_pages_before >= kept > db.pragma("freelist_count") and not has_spare(db):
+        free_within_file(db, kept)
 
 
 def _unsettled(write: Write, at_most: int) -> int:

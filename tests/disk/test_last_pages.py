@@ -132,7 +132,8 @@ def test_a_transaction_that_is_tried_again_and_again_cannot_spend_it(disk):
         for _ in range(20):
             draining_transactions(buffer, None)
         assert disk.file("-headroom").stat().st_size == 0
-        assert TINY.drain(buffer) == TINY.seqs[100:]
+        with disk.kept_full():
+            assert TINY.drain(buffer) == TINY.seqs[100:]
 
 
 def test_one_event_that_always_fails_does_not_hold_up_the_rest(disk):
