@@ -22,7 +22,8 @@ def append(
 ) -> Outcomes:
     """Each batch gets its receipts or its own refusal, as if it had come alone."""
     write.relatch()
-    is_refusing = _review_refusals(write)
+    if write.db.peers.refused(write.now):
+        return _one_by_one(write, batches, allowance)
     rows: list[Row] = []
     sizes: list[int] = []
     for batch in batches:
@@ -31,7 +32,7 @@ def append(
         rows += batch.rows
         sizes += batch.sizes
     # The usual case. If all of them fit together, each would have fitted in its turn.
-    if not sizes or is_refusing or _refusal(write, sizes):
+    if not sizes or _refusal(write, sizes):
         return _one_by_one(write, batches, allowance)
     first_seq = write.ledger.next_seq
     _count(write, sizes)
@@ -60,10 +61,10 @@ def _one_by_one(
             outcomes.append(conflict.with_traceback(None))
             continue
         sizes = [row[0] for row in rows] if batch.keys else batch.sizes
-        if sizes and (refusal := _refusal(write, sizes, allowance)):
+        refusal = _refusal(write, sizes, allowance) if sizes else None
+        _update_posture(write, sizes if refusal and refusal.retryable else [])
+        if refusal:
             admission.latch(write.settings.limits, write.ledger, refusal)
-            if refusal.retryable:
-                write.db.peers.note_refusal(write.now, len(sizes), sum(sizes))
             outcomes.append(refusal)
             continue
         _count(write, sizes)
@@ -90,17 +91,19 @@ def _refusal(
     return refusal
 
 
-def _review_refusals(write: Write) -> bool:
-    """Whether a request that was lately refused would still be.
+def _update_posture(write: Write, refused_sizes: list[int]) -> None:
+    """Note what has just been refused for want of room, if anything has.
 
-    If not it is forgotten now, before usage rises, or the posture would go back to that refusal.
+    An earlier refusal that would now fit is forgotten first, before usage can rise again.
     """
-    if not (refused := write.db.peers.refused(write.now)):
-        return False
-    if admission.refusal(write.settings.limits, write.ledger, write.unpromised(), *refused):
-        return True
-    write.db.peers.forget_refusals()
-    return False
+    peers, rows, size = write.db.peers, len(refused_sizes), sum(refused_sizes)
+    earlier_rows, earlier_size = peers.refused(write.now) or (0, 0)
+    if earlier_rows > rows or earlier_size > size:
+        limits, free = write.settings.limits, write.unpromised()
+        if not admission.refusal(limits, write.ledger, free, earlier_rows, earlier_size):
+            peers.forget_refusals()
+    if rows:
+        peers.note_refusal(write.now, rows, size)
 
 
 def _count(write: Write, sizes: list[int]) -> None:
