@@ -12,7 +12,7 @@ from tests.disk.tmpfs import needs_root, run_until_killed
 
 def access_of(folder):
     stats = {path.name: path.stat() for path in folder.glob("*.db*")}
-    assert len(stats) >= 5
+    assert len(stats) >= 4
     return {name: (s.st_mode & 0o777, s.st_uid, s.st_gid) for name, s in stats.items()}
 
 

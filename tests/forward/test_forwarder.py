@@ -310,7 +310,7 @@ async def test_a_storage_failure_is_waited_out(buffer, monkeypatch, caplog, call
 
     async def failing(*arguments, **named):
         if next(failures, None) is not None:
-            raise StorageFailed("storage_full", "database or disk is full")
+            raise StorageFailed("storage_io", "disk I/O error")
         return await real(*arguments, **named)
 
     async def sink(event):
@@ -325,7 +325,7 @@ async def test_a_storage_failure_is_waited_out(buffer, monkeypatch, caplog, call
     forwarder = await drain(buffer, sink)
     assert sorted(sent) == sorted([b"bad", b"later", b"later", *numbered(50)])
     assert metric(forwarder, "storage_failures_total") > 0
-    assert caplog.text.count("waits for storage: storage_full") == 1
+    assert caplog.text.count("waits for storage: storage_io") == 1
 
 
 async def test_delivery_stops_while_it_cannot_be_recorded(buffer, monkeypatch, caplog):
