@@ -75,14 +75,13 @@ class Disk:
 
     def lose_ballast(self):
         os.truncate(self.file("-headroom"), 0)
-        self.fill()
+        self._fill_to_the_brim()
 
     def unfill(self):
         self._filler.unlink()
 
     def full(self, rival):
-        while self.free_bytes:
-            self.fill()
+        self._fill_to_the_brim()
         return self.kept_full() if rival else nullcontext()
 
     @contextmanager
@@ -103,6 +102,12 @@ class Disk:
         finally:
             rival.kill()
             rival.join()
+
+    def _fill_to_the_brim(self):
+        # ext4 shows some blocks as free only once its journal has been written.
+        subprocess.run(["sync", "--file-system", self.folder], check=True)
+        while self.free_bytes:
+            self.fill()
 
     def _mount(self, *arguments):
         subprocess.run(["mount", *arguments, self.folder], check=True)

@@ -333,6 +333,7 @@ async def test_delivery_stops_while_it_cannot_be_recorded(buffer, monkeypatch, c
         raise StorageFailed("storage_io", "disk I/O error")
 
     monkeypatch.setattr(buffer, "ack", failing)
+    monkeypatch.setattr(forwarder_module, "ACK_SECONDS", 0)
     monkeypatch.setattr(forwarder_module, "HAND_BACK_SECONDS", 0.05)
     await buffer.append_many(numbered(2000))
     async with forwarding(buffer, nothing) as forwarder:
