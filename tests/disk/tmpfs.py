@@ -106,7 +106,8 @@ class Disk:
     def _fill_to_the_brim(self):
         # ext4 shows some blocks as free only once its journal has been written.
         subprocess.run(["sync", "--file-system", self.folder], check=True)
-        while self.free_bytes:
+        before = None
+        while before != (before := self.free_bytes):  # its very last block may fit no file
             self.fill()
 
     def _mount(self, *arguments):
