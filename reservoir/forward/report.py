@@ -1,7 +1,6 @@
 """What the forwarder tells its operator: figures for the metrics, and a log that stays short."""
 
 import logging
-import time
 from bisect import bisect_left
 from collections import Counter
 
@@ -9,6 +8,7 @@ from reservoir.errors import StorageFailed
 from reservoir.events import Event
 from reservoir.forward.hand import Action, Verdict
 from reservoir.forward.sink import Failure, Kind
+from reservoir.throttle import Throttle
 
 log = logging.getLogger("reservoir.forward")
 
@@ -26,7 +26,7 @@ class Report:
         self.backing_off = self.blocked = self.rejects_all = False
         self.send_seconds_sum = 0.0
         self.send_seconds_counts = [0] * len(SEND_SECONDS_BOUNDS)
-        self._warned_at: dict[str, float] = {}
+        self._throttle = Throttle(REPEAT_SECONDS)
         self._owes_all_clear = False
 
     def sent(self, events: list[Event], failure: Failure | None, seconds: float) -> None:
@@ -76,9 +76,7 @@ class Report:
 
     def _warn(self, message: str, *arguments: object) -> bool:
         """Log `message` unless it was logged lately, and say whether it was."""
-        now = time.monotonic()
-        if now < self._warned_at.get(message, -REPEAT_SECONDS) + REPEAT_SECONDS:
+        if not self._throttle.allows(message):
             return False
-        self._warned_at[message] = now
         log.warning(message, *arguments)
         return True

@@ -23,6 +23,7 @@ from aiohttp import web
 
 from reservoir.http.connection import READ_BYTES, Connection
 from reservoir.http.settings import HttpSettings
+from reservoir.throttle import Throttle
 
 log = logging.getLogger("reservoir.http")
 
@@ -60,7 +61,7 @@ class Acceptor:
         self._sockets: dict[Connection, socket.socket] = {}
         self._opening: set[asyncio.Task[None]] = set()
         self._pause: asyncio.TimerHandle | None = None
-        self._warned_at = -math.inf
+        self._throttle = Throttle(_WARN_EVERY_SECONDS)
         self._watch()
 
     def forget(self, connection: Connection) -> None:
@@ -116,15 +117,14 @@ class Acceptor:
             self.forget(connection)
 
     def _make_room(self, cause: str) -> None:
-        now = self._loop.time()
-        if now >= self._warned_at + _WARN_EVERY_SECONDS:
-            self._warned_at = now
+        if self._throttle.allows():
             log.warning(
                 "no room for more than %d connections (%s), so idle ones are being closed. "
                 "For more, raise the limit on open files (ulimit -n)",
                 len(self._sockets),
                 cause,
             )
+        now = self._loop.time()
         spare = [connection for connection in self._sockets if connection.spare_at() <= now]
         wanted = math.ceil(len(self._sockets) * _SHARE_CLOSED_AT_ONCE)
         for connection in heapq.nsmallest(wanted, spare, key=Connection.spare_at):

@@ -1,8 +1,6 @@
 """Counts and logs requests that were denied, so that a wrong secret does not go unnoticed."""
 
 import logging
-import math
-import time
 from collections.abc import Iterator
 from typing import Literal, get_args
 
@@ -10,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from reservoir.errors import ReservoirError
+from reservoir.throttle import Throttle
 
 log = logging.getLogger("reservoir.http")
 
@@ -31,13 +30,12 @@ class Denied(ReservoirError):
 class Denials:
     def __init__(self) -> None:
         self.counts: dict[Cause, int] = dict.fromkeys(get_args(Cause), 0)
-        self._logged_at = dict.fromkeys(self.counts, -math.inf)
+        self._throttle = Throttle(_LOG_EVERY_SECONDS)
 
     def add(self, denied: Denied, route: str, client: str | None) -> None:
-        cause, now = denied.cause, time.monotonic()
+        cause = denied.cause
         self.counts[cause] += 1
-        if now >= self._logged_at[cause] + _LOG_EVERY_SECONDS:
-            self._logged_at[cause] = now
+        if self._throttle.allows(cause):
             log.warning(
                 "denied %s from %s: %.300s (%s, %d so far; logged at most once a minute)",
                 *(route, client, denied.detail, cause, self.counts[cause]),

@@ -89,7 +89,7 @@ async def test_every_denial_is_counted_by_its_cause(serve):
 async def test_each_cause_is_logged_once_a_minute_without_what_was_offered(
     serve, caplog, monkeypatch, clock
 ):
-    monkeypatch.setattr("reservoir.http.denials.time", SimpleNamespace(monotonic=clock.monotonic))
+    monkeypatch.setattr("reservoir.throttle.time", SimpleNamespace(monotonic=clock.monotonic))
     server = await serve(HttpSettings(access=ALL, github_secret=GITHUB_SECRET))
     for seconds in (0, 1, 58, 1):
         clock.advance(seconds)
