@@ -5,9 +5,10 @@ Accepted means synced. A full reservoir refuses new work, with a reason, and sti
 
 import logging
 
-from reservoir.aio import AsyncReader, AsyncReservoir, AsyncTransaction
-from reservoir.core import Reservoir
-from reservoir.errors import (
+from reservoir.api.asynchronous import AsyncReader, AsyncReservoir, AsyncTransaction
+from reservoir.api.blocking import Reservoir
+from reservoir.api.transaction import Reader, Transaction
+from reservoir.model.errors import (
     CapacityRefused,
     EventTooLarge,
     InvalidEvent,
@@ -17,12 +18,11 @@ from reservoir.errors import (
     ReservoirError,
     StorageFailed,
 )
-from reservoir.events import Event, NewEvent, Receipt
-from reservoir.limits import Limits, Retention
-from reservoir.snapshot import Snapshot
+from reservoir.model.events import Event, NewEvent, Receipt
+from reservoir.model.limits import Limits, Retention
+from reservoir.model.snapshot import Snapshot
 from reservoir.storage.clock import Clock
-from reservoir.storage.guest import Rows
-from reservoir.transaction import Reader, Transaction
+from reservoir.storage.sqlite.callers_sql import Rows
 
 __all__ = [
     "AsyncReader",

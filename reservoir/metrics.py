@@ -17,11 +17,11 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from reservoir.aio import AsyncReservoir, engine_of
-from reservoir.core import Reservoir
-from reservoir.errors import REASONS, REFUSAL_REASONS, STORAGE_REASONS, ReservoirError
-from reservoir.limits import resume_bytes
-from reservoir.snapshot import Snapshot
+from reservoir.api.asynchronous import AsyncReservoir, engine_of
+from reservoir.api.blocking import Reservoir
+from reservoir.model.errors import REASONS, REFUSAL_REASONS, STORAGE_REASONS, ReservoirError
+from reservoir.model.limits import resume_bytes
+from reservoir.model.snapshot import Snapshot
 
 __all__ = ["ReservoirCollector"]
 

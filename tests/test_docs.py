@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from reservoir.errors import REASONS
+from reservoir.model.errors import REASONS
 from tests.support import free_port, program
 from tests.support.server import environment
 

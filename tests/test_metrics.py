@@ -7,8 +7,8 @@ from prometheus_client import CollectorRegistry, Counter, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from reservoir import AsyncReservoir, CapacityRefused, Limits, Reservoir, Retention, Snapshot
-from reservoir.errors import REFUSAL_REASONS, STORAGE_REASONS
 from reservoir.metrics import ReservoirCollector
+from reservoir.model.errors import REFUSAL_REASONS, STORAGE_REASONS
 from tests.support import FakeClock
 
 

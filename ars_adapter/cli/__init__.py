@@ -8,7 +8,7 @@ from ars_adapter.cli.commands import board_export, import_legacy, restore, snaps
 from ars_adapter.cli.options import check_environment
 from ars_adapter.cli.serve import serve
 from ars_adapter.cli.terminal import run
-from reservoir.invocation import refuse_lost_flags
+from reservoir.cli.kit.invocation import refuse_lost_flags
 
 __all__ = ["main"]
 

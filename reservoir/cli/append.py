@@ -25,11 +25,11 @@ from reservoir import (
     ReservoirError,
 )
 from reservoir.cli.command import INGRESS_SECTIONS, Command, database_path, ingress_keywords
+from reservoir.cli.kit.terminal import EXIT_INTERRUPTED, Failure, counted
+from reservoir.cli.kit.values import COUNT, DURATION, TEXT
 from reservoir.cli.records import CHUNK_BYTES, Format, Malformed, Record, read_records
 from reservoir.cli.settings import Settings
-from reservoir.cli.terminal import EXIT_INTERRUPTED, Failure, counted
-from reservoir.cli.values import COUNT, DURATION, TEXT
-from reservoir.json_text import problem_with
+from reservoir.model.json_text import problem_with
 
 MAX_BATCH_EVENTS = 1000
 # With every size limit off, this is still the most that SQLite stores in one value.

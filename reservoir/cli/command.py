@@ -10,6 +10,8 @@ from typing import Any
 import click
 
 from reservoir import Reservoir
+from reservoir.cli.kit.invocation import refuse_lost_flags
+from reservoir.cli.kit.values import SWITCH, Kind
 from reservoir.cli.settings import (
     DurabilitySection,
     FileSection,
@@ -19,8 +21,6 @@ from reservoir.cli.settings import (
     Settings,
 )
 from reservoir.cli.sources import flag_name, load_settings
-from reservoir.cli.values import SWITCH, Kind
-from reservoir.invocation import refuse_lost_flags
 
 INGRESS_SECTIONS = (DurabilitySection, LimitsSection, RetentionSection)
 

@@ -9,12 +9,12 @@ from typing import Any
 import click
 
 from reservoir import CapacityRefused, Event
+from reservoir.api.redriving import why_left
 from reservoir.cli.command import Command, open_to_look, open_to_mend
+from reservoir.cli.kit.terminal import Failure, counted, printable, size_text
+from reservoir.cli.kit.values import COUNT
 from reservoir.cli.settings import Settings
-from reservoir.cli.terminal import Failure, counted, printable, size_text
-from reservoir.cli.values import COUNT
-from reservoir.limits import MIB
-from reservoir.redriving import why_left
+from reservoir.model.limits import MIB
 
 PAGE_EVENTS = 1000
 PAGE_BYTES = 4 * MIB

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Literal, NamedTuple
 
-from reservoir.json_text import STRAY_CR, ends_lines_with_cr, problem_with, with_line_feeds
+from reservoir.model.json_text import STRAY_CR, ends_lines_with_cr, problem_with, with_line_feeds
 
 Format = Literal["auto", "lines", "array"]
 

@@ -15,6 +15,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 
 from reservoir import AsyncReservoir, ReservoirClosed
 from reservoir.cli.command import database_path, ingress_keywords
+from reservoir.cli.kit.terminal import EXIT_FAILED, Failure, counted, log_to_stderr
 from reservoir.cli.settings import (
     AccessSection,
     ForwardSection,
@@ -22,7 +23,6 @@ from reservoir.cli.settings import (
     HttpSinkSection,
     Settings,
 )
-from reservoir.cli.terminal import EXIT_FAILED, Failure, counted, log_to_stderr
 from reservoir.forward import Forwarder, ForwarderCollector, HttpSink, NatsSink
 from reservoir.http import Gate, HttpSettings, Route, create_app, listen
 from reservoir.http.access import Role

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from reservoir.cli import values
-from reservoir.errors import InvalidRequest
+from reservoir.cli.kit import values
+from reservoir.model.errors import InvalidRequest
 
 
 def _setting(help: str, *, default: Any = None, keyword: str | None = None) -> Any:

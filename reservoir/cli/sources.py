@@ -10,8 +10,8 @@ from typing import Any
 from click import UsageError
 from pydantic import ValidationError
 
+from reservoir.cli.kit.invocation import without_links
 from reservoir.cli.settings import Settings
-from reservoir.invocation import without_links
 
 MAX_CONFIG_BYTES = 1024 * 1024
 _PREFIX = "RESERVOIR_"

@@ -12,8 +12,8 @@ from rich.text import Text
 
 from reservoir import Reservoir, Snapshot
 from reservoir.cli.command import Command, open_to_look
+from reservoir.cli.kit.terminal import counted, duration_text, printable, size_text
 from reservoir.cli.settings import Settings
-from reservoir.cli.terminal import counted, duration_text, printable, size_text
 
 WATCH_INTERVAL_SECONDS = 1.0
 LABEL_CELLS = 19

@@ -6,8 +6,8 @@ import click
 
 from reservoir import Snapshot
 from reservoir.cli.command import Command, open_to_look, open_to_mend
+from reservoir.cli.kit.terminal import Failure, counted, printable, size_text
 from reservoir.cli.settings import Settings
-from reservoir.cli.terminal import Failure, counted, printable, size_text
 
 
 @click.command(cls=Command)

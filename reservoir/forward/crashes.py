@@ -16,7 +16,7 @@ process survives for `SURVIVAL_SECONDS` is called off: that is a hang.
 
 import re
 
-from reservoir.events import Event
+from reservoir.model.events import Event
 
 TRIAL_SECONDS_PER_LAPSE = 0.5
 MIN_TRIAL_SECONDS = 0.01  # for the commits around a send, however quick that is

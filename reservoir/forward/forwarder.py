@@ -9,9 +9,7 @@ from dataclasses import replace
 from random import Random
 from typing import Any
 
-from reservoir.aio import AsyncReservoir, engine_of
-from reservoir.errors import InvalidRequest, StorageFailed
-from reservoir.events import Event
+from reservoir.api.asynchronous import AsyncReservoir, engine_of
 from reservoir.forward.function_sink import FunctionSink
 from reservoir.forward.hand import Action, Verdict
 from reservoir.forward.leases import Leases, earlier_rejections
@@ -21,6 +19,8 @@ from reservoir.forward.policy import Policy, Send
 from reservoir.forward.report import Report, log
 from reservoir.forward.settings import ForwardSettings
 from reservoir.forward.sink import Failure, Kind, Sink, describe
+from reservoir.model.errors import InvalidRequest, StorageFailed
+from reservoir.model.events import Event
 
 # Together with two of the last, these keep a shutdown under ten seconds.
 FINISH_SENDS_SECONDS = 5.0

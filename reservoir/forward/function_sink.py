@@ -7,10 +7,10 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
 
-from reservoir.errors import InvalidRequest
-from reservoir.events import Event
 from reservoir.forward.sink import Failure, Kind, Sink, describe, presentable
-from reservoir.limits import checked_seconds
+from reservoir.model.errors import InvalidRequest
+from reservoir.model.events import Event
+from reservoir.model.limits import checked_seconds
 
 
 class BadEvent(Exception):

@@ -10,8 +10,8 @@ from collections import deque
 from enum import Enum, auto
 from typing import NamedTuple
 
-from reservoir.events import Event
 from reservoir.forward.planner import CLAIM_BYTES, MAX_CLAIM_EVENTS
+from reservoir.model.events import Event
 
 
 class Action(Enum):

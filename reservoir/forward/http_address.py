@@ -8,7 +8,7 @@ from urllib.parse import quote, unquote, unquote_to_bytes, urlsplit
 
 from yarl import URL
 
-from reservoir.errors import InvalidRequest
+from reservoir.model.errors import InvalidRequest
 
 
 class Address(NamedTuple):

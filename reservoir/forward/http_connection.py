@@ -15,7 +15,7 @@ from aiohttp.client_proto import ResponseHandler
 from aiohttp.connector import Connection
 
 from reservoir.forward.sink import CONNECTION_LIFE_SECONDS
-from reservoir.limits import MIB
+from reservoir.model.limits import MIB
 
 CONNECT_SECONDS = 10.0
 MAX_HEADERS = 256

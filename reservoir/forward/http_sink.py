@@ -15,15 +15,15 @@ import aiohttp
 from aiohttp.http import HttpProcessingError
 from multidict import CIMultiDict
 
-from reservoir.errors import InvalidRequest
-from reservoir.events import Event
 from reservoir.forward.http_address import proxy_address, target_address
 from reservoir.forward.http_connection import BrokenReply, new_session, patience_seconds
 from reservoir.forward.sink import Failure, Kind, Sink, presentable
-from reservoir.json_text import problem_with
-from reservoir.limits import MIB, checked_integer
-from reservoir.measure import HEADER_NAME
-from reservoir.signatures import sign, signing_key
+from reservoir.model.batches import HEADER_NAME
+from reservoir.model.errors import InvalidRequest
+from reservoir.model.events import Event
+from reservoir.model.json_text import problem_with
+from reservoir.model.limits import MIB, checked_integer
+from reservoir.senders.signatures import sign, signing_key
 
 MAX_REPLY_BYTES = 16 * 1024
 MIN_SECRET_CHARACTERS = 6  # hiding a header value such as "1" would only garble an error

@@ -5,14 +5,14 @@ from collections import defaultdict
 from collections.abc import Awaitable
 from contextlib import suppress
 
-from reservoir.aio import AsyncReservoir
-from reservoir.errors import LeaseLost, StorageFailed
-from reservoir.events import Event
+from reservoir.api.asynchronous import AsyncReservoir
 from reservoir.forward.hand import Action, Verdict
 from reservoir.forward.planner import CLAIM_BYTES, Claim
 from reservoir.forward.rejections import earlier_run
 from reservoir.forward.report import Report
 from reservoir.forward.settings import ForwardSettings
+from reservoir.model.errors import LeaseLost, StorageFailed
+from reservoir.model.events import Event
 
 # A claim is never cancelled, since it may have been committed. This bounds the wait for one.
 CLAIM_WAIT_SECONDS = 0.25

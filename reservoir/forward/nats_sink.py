@@ -8,8 +8,6 @@ from urllib.parse import unquote, urlsplit
 
 import msgspec
 
-from reservoir.errors import InvalidRequest
-from reservoir.events import Event
 from reservoir.forward.sink import (
     CONNECTION_LIFE_SECONDS,
     Failure,
@@ -18,6 +16,8 @@ from reservoir.forward.sink import (
     describe,
     presentable,
 )
+from reservoir.model.errors import InvalidRequest
+from reservoir.model.events import Event
 
 CONNECT_SECONDS = 5
 PING_SECONDS = 20

@@ -12,9 +12,9 @@ import math
 from random import Random
 from typing import NamedTuple
 
-from reservoir.events import Event
 from reservoir.forward.pace import Pace, State
-from reservoir.limits import MIB
+from reservoir.model.events import Event
+from reservoir.model.limits import MIB
 
 CLAIM_BYTES = 4 * MIB
 MIN_CLAIM_EVENTS = 32

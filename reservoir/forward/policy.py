@@ -19,7 +19,6 @@ from itertools import groupby, takewhile
 from random import Random
 from typing import NamedTuple
 
-from reservoir.events import Event
 from reservoir.forward.crashes import SURVIVAL_SECONDS, Crashes
 from reservoir.forward.evidence import Evidence
 from reservoir.forward.hand import Action, Hand, Verdict
@@ -28,6 +27,7 @@ from reservoir.forward.planner import Claim, Planner
 from reservoir.forward.rejections import Rejections
 from reservoir.forward.settings import ForwardSettings
 from reservoir.forward.sink import Failure, Kind, Sink
+from reservoir.model.events import Event
 
 SLOW_FAILURE_SECONDS = 2.0
 

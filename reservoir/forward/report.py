@@ -4,10 +4,10 @@ import logging
 from bisect import bisect_left
 from collections import Counter
 
-from reservoir.errors import StorageFailed
-from reservoir.events import Event
 from reservoir.forward.hand import Action, Verdict
 from reservoir.forward.sink import Failure, Kind
+from reservoir.model.errors import StorageFailed
+from reservoir.model.events import Event
 from reservoir.throttle import Throttle
 
 log = logging.getLogger("reservoir.forward")

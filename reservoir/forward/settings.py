@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, fields
 
-from reservoir.errors import InvalidRequest
-from reservoir.limits import checked_integer, checked_seconds
+from reservoir.model.errors import InvalidRequest
+from reservoir.model.limits import checked_integer, checked_seconds
 
 _MAY_BE_ZERO = ("max_retry_after_seconds", "suspect_seconds")
 

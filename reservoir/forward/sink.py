@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from enum import StrEnum
 from typing import NamedTuple
 
-from reservoir.events import Event
+from reservoir.model.events import Event
 
 MAX_ERROR_CHARACTERS = 400
 # A busy connection is never idle, so only its age makes it follow a name that has moved in DNS.

@@ -3,7 +3,7 @@
 from aiohttp import web
 from prometheus_client import CollectorRegistry
 
-from reservoir.aio import AsyncReservoir
+from reservoir.api.asynchronous import AsyncReservoir
 from reservoir.http import openapi, page
 from reservoir.http.claims import Claims
 from reservoir.http.gate import Gate

@@ -15,7 +15,8 @@ from typing import NamedTuple
 from aiohttp import HttpVersion11, hdrs, web
 from aiohttp.http import HttpProcessingError
 
-from reservoir.errors import (
+from reservoir.http.records import media_type
+from reservoir.model.errors import (
     CapacityRefused,
     EventTooLarge,
     InvalidEvent,
@@ -23,7 +24,6 @@ from reservoir.errors import (
     ReservoirClosed,
     ReservoirError,
 )
-from reservoir.http.records import media_type
 
 # Below this rate an upload falls behind the clock, so that a trickle times out as silence does.
 MIN_BYTES_PER_SECOND = 4096

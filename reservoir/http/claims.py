@@ -8,14 +8,14 @@ from functools import partial
 from aiohttp import web
 from msgspec import UNSET
 
-from reservoir.aio import AsyncReservoir
-from reservoir.errors import LeaseLost
-from reservoir.events import Event, Lease
+from reservoir.api.asynchronous import AsyncReservoir
 from reservoir.http import messages, tokens
 from reservoir.http.connection import should_not_wait
 from reservoir.http.gate import Gate, Route
 from reservoir.http.messages import Claim, Count, StoredEvent, parse_body
 from reservoir.http.replies import json_reply
+from reservoir.model.errors import LeaseLost
+from reservoir.model.events import Event, Lease
 
 # A waiting claim is never cancelled, which could lease events to nobody. It waits in slices, and
 # between them notices that its client has gone or that the server is stopping.

@@ -12,10 +12,10 @@ from typing import Any, Protocol
 from aiohttp import EMPTY_PAYLOAD, StreamReader, web
 from aiohttp.http import HttpProcessingError, RawRequestMessage
 
-from reservoir.errors import InvalidRequest
 from reservoir.http.body import MIN_BYTES_PER_SECOND
 from reservoir.http.replies import problem_reply
 from reservoir.http.settings import HttpSettings
+from reservoir.model.errors import InvalidRequest
 
 # What a connection has read is outside the cap on bytes in flight until its handler has run.
 # Left to itself, the event loop would read 256 KiB from every busy socket before any handler did.

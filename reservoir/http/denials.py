@@ -7,7 +7,7 @@ from typing import Literal, get_args
 from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from reservoir.errors import ReservoirError
+from reservoir.model.errors import ReservoirError
 from reservoir.throttle import Throttle
 
 log = logging.getLogger("reservoir.http")

@@ -13,13 +13,13 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client.registry import Collector
 
-from reservoir.errors import InvalidRequest, ReservoirClosed, ReservoirError
 from reservoir.http.access import Guard, Role
 from reservoir.http.body import BodyLimit, BodyReader
 from reservoir.http.denials import DenialCollector, Denials, Denied
 from reservoir.http.replies import problem_reply
 from reservoir.http.settings import HttpSettings
-from reservoir.limits import MIB
+from reservoir.model.errors import InvalidRequest, ReservoirClosed, ReservoirError
+from reservoir.model.limits import MIB
 
 log = logging.getLogger("reservoir.http")
 

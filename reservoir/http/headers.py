@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Sequence
 from fnmatch import translate
 
-from reservoir.errors import InvalidRequest
-from reservoir.measure import HEADER_NAME
+from reservoir.model.batches import HEADER_NAME
+from reservoir.model.errors import InvalidRequest
 
 FROM_A_PROXY = re.compile(
     r"forwarded|via|cdn-loop|x-(original-)?forwarded(-.*)?|x-envoy-.*|.*-(real|client|connecting)-ip",

@@ -6,9 +6,7 @@ from functools import lru_cache
 
 from aiohttp import web
 
-from reservoir.aio import AsyncReservoir, engine_of
-from reservoir.errors import REFUSAL_REASONS, EventTooLarge, InvalidEvent, ReservoirError
-from reservoir.events import NewEvent
+from reservoir.api.asynchronous import AsyncReservoir, engine_of
 from reservoir.http import records, webhooks
 from reservoir.http.body import BodyLimit
 from reservoir.http.gate import Route
@@ -16,8 +14,10 @@ from reservoir.http.headers import KeptHeaders
 from reservoir.http.messages import Accepted, BatchAccepted
 from reservoir.http.replies import json_reply
 from reservoir.http.settings import HttpSettings
-from reservoir.limits import MAX_INTEGER
-from reservoir.measure import BYTES, JSON
+from reservoir.model.batches import BYTES, JSON
+from reservoir.model.errors import REFUSAL_REASONS, EventTooLarge, InvalidEvent, ReservoirError
+from reservoir.model.events import NewEvent
+from reservoir.model.limits import MAX_INTEGER
 
 
 @dataclass(frozen=True, kw_only=True)

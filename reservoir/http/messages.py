@@ -7,11 +7,11 @@ import msgspec
 from aiohttp import web
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from reservoir.errors import InvalidRequest
-from reservoir.events import Event, State
 from reservoir.http.records import wrong_encoding
-from reservoir.json_text import problem_with, with_whole_characters
-from reservoir.limits import MAX_INTEGER, MIB
+from reservoir.model.errors import InvalidRequest
+from reservoir.model.events import Event, State
+from reservoir.model.json_text import problem_with, with_whole_characters
+from reservoir.model.limits import MAX_INTEGER, MIB
 
 # So that a claim's token, which lists its events, fits in a URL.
 MAX_REPLY_EVENTS = 1000

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import msgspec
 from aiohttp import web
 
-from reservoir.errors import REASONS
 from reservoir.http import messages as m
 from reservoir.http.gate import Route
 from reservoir.http.replies import json_reply
-from reservoir.snapshot import Snapshot
+from reservoir.model.errors import REASONS
+from reservoir.model.snapshot import Snapshot
 
 Json = dict[str, Any]
 

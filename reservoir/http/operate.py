@@ -6,13 +6,13 @@ from aiohttp import web
 from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import generate_latest
 
-from reservoir.aio import AsyncReservoir
-from reservoir.errors import ReservoirError
+from reservoir.api.asynchronous import AsyncReservoir
+from reservoir.api.redriving import why_left
 from reservoir.http import messages
 from reservoir.http.gate import Route
 from reservoir.http.messages import EventPage, Health, Mended, StoredEvent, parse_body, parse_query
 from reservoir.http.replies import json_reply
-from reservoir.redriving import why_left
+from reservoir.model.errors import ReservoirError
 
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

@@ -9,8 +9,8 @@ from itertools import islice
 
 import msgspec
 
-from reservoir.errors import EventTooLarge, InvalidEvent
-from reservoir.json_text import (
+from reservoir.model.errors import EventTooLarge, InvalidEvent
+from reservoir.model.json_text import (
     BYTE_OFFSET,
     STRAY_CR,
     ends_lines_with_cr,

@@ -6,7 +6,7 @@ from http import HTTPStatus
 import msgspec
 from aiohttp import web
 
-from reservoir.errors import LeaseLost, ReservoirError
+from reservoir.model.errors import LeaseLost, ReservoirError
 
 # A refusal is cheap and room can return at any moment, so there is no call to wait longer.
 _RETRY_AFTER_SECONDS = "1"

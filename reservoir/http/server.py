@@ -12,10 +12,10 @@ from contextlib import ExitStack, asynccontextmanager
 
 from aiohttp import web
 
-from reservoir.errors import InvalidRequest
 from reservoir.http.acceptor import Acceptor
 from reservoir.http.gate import GATE, Gate
-from reservoir.limits import checked_integer
+from reservoir.model.errors import InvalidRequest
+from reservoir.model.limits import checked_integer
 
 log = logging.getLogger("reservoir.http")
 

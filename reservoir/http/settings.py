@@ -4,10 +4,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from reservoir.errors import InvalidRequest
 from reservoir.http.headers import check_storable
-from reservoir.limits import MIB, checked_integer, checked_seconds
-from reservoir.signatures import signing_key
+from reservoir.model.errors import InvalidRequest
+from reservoir.model.limits import MIB, checked_integer, checked_seconds
+from reservoir.senders.signatures import signing_key
 
 _TOKEN = re.compile(r"[!-~]+")
 _HOST_NAME = re.compile(r"\*|[\w.-]+", re.ASCII)

@@ -8,8 +8,8 @@ the end of the one before: `9f3.1-2.a` is token 0x9f3 holding 1, 2, 3 and 13.
 import re
 from collections.abc import Iterable
 
-from reservoir.errors import ReservoirError
-from reservoir.limits import MAX_INTEGER
+from reservoir.model.errors import ReservoirError
+from reservoir.model.limits import MAX_INTEGER
 
 _TOKEN = re.compile(r"[0-9a-f]{1,16}(\.[0-9a-f]{1,16}(-[0-9a-f]{1,5})?)+")
 # More than a reply's limit, since a claim on an outbox runs on to the end of a commit.

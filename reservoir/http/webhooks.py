@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from reservoir.http.denials import Denied
 from reservoir.http.settings import HttpSettings
-from reservoir.signatures import sign, signing_key
+from reservoir.senders.signatures import sign, signing_key
 
 _TOLERANCE_SECONDS = 300
 # Svix sends Standard Webhooks under the names that it had before the standard.

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import apsw
 
-from reservoir.errors import ReservoirError
-from reservoir.storage import access, ledger
+from reservoir.model.errors import ReservoirError
+from reservoir.storage.queue import ledger
+from reservoir.storage.sqlite import permissions
 from reservoir.storage.work import View
 
 _STRAY_STATES = """SELECT count(*) FROM reservoir_states AS s
@@ -41,7 +42,7 @@ def backup(view: View, destination: Path) -> None:
             copy.execute("PRAGMA journal_mode = OFF; PRAGMA fullfsync = ON").fetchall()
             with copy.backup("main", view.db, "main") as progress:
                 progress.step()
-        access.match(Path(view.db.filename), draft)
+        permissions.match(Path(view.db.filename), draft)
         _sync(draft)
         _require_free(destination)
         draft.rename(destination)

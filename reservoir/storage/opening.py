@@ -6,15 +6,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from reservoir import admission
-from reservoir.admission import Shortage
-from reservoir.errors import InvalidRequest, ReservoirError, StorageFailed
-from reservoir.limits import MAX_INTEGER, Limits, Retention, Settings, checked_integer
-from reservoir.storage import clock, ledger, schema
+from reservoir.model import admission
+from reservoir.model.admission import Shortage
+from reservoir.model.errors import InvalidRequest, ReservoirError, StorageFailed
+from reservoir.model.limits import MAX_INTEGER, Limits, Retention, Settings, checked_integer
+from reservoir.storage import clock
 from reservoir.storage.clock import Clock
-from reservoir.storage.database import BUSY_SECONDS, PAGE_BYTES, Database, Durability
-from reservoir.storage.faults import translated
-from reservoir.storage.headroom import WAL_BYTES, Headroom, size_of
+from reservoir.storage.queue import ledger
+from reservoir.storage.space.headroom import WAL_BYTES, Headroom, size_of
+from reservoir.storage.sqlite import schema
+from reservoir.storage.sqlite.database import BUSY_SECONDS, PAGE_BYTES, Database, Durability
+from reservoir.storage.sqlite.faults import translated
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,18 @@ from typing import TypeVar, TypeVarTuple
 import apsw
 from msgspec.structs import replace
 
-from reservoir import admission
 from reservoir.blocks import block
-from reservoir.errors import ReservoirError, StorageFailed
-from reservoir.storage import keys, ledger, opening, space
-from reservoir.storage.bookmarks import Bookmarks
+from reservoir.model import admission
+from reservoir.model.errors import ReservoirError, StorageFailed
+from reservoir.storage import opening
 from reservoir.storage.clock import ReservoirTime
-from reservoir.storage.faults import translated
-from reservoir.storage.headroom import Headroom
 from reservoir.storage.opening import Options
-from reservoir.storage.readers import Readers
+from reservoir.storage.queue import keys, ledger
+from reservoir.storage.queue.bookmarks import Bookmarks
+from reservoir.storage.space import reclaiming
+from reservoir.storage.space.headroom import Headroom
+from reservoir.storage.sqlite.faults import translated
+from reservoir.storage.sqlite.readers import Readers
 from reservoir.storage.work import View, Write
 
 log = logging.getLogger(__name__)
@@ -108,7 +110,7 @@ class Store:
         available = self.headroom.disk().available
         if self.db.shortage or (draining and admission.is_short(available)):
             with translated():
-                space.make_room(self.db, self.headroom, self.path)
+                reclaiming.make_room(self.db, self.headroom, self.path)
         self.db.begin()
         # The version changes with any commit, by any connection.
         if self._left and self._left[0] == self.db.data_version():
@@ -117,7 +119,7 @@ class Store:
             stored = ledger.load(self.db)
         self._left = None
         if draining:
-            largest = space.largest_database(self.path, available, stored.headroom_spent)
+            largest = reclaiming.largest_database(self.path, available, stored.headroom_spent)
             self.db.limit_growth(largest)
         self.settings = settings = ledger.decode_settings(stored.settings)
         now, wall_time = self._time.now(stored), self._options.clock.time()
@@ -162,7 +164,7 @@ class Store:
     def give_way(self) -> bool:
         """Give up some headroom after `storage_full`. Returns False if none is left."""
         with translated():
-            return space.give_way(self.db, self.headroom, self.path)
+            return reclaiming.give_way(self.db, self.headroom, self.path)
 
     def check_files(self) -> None:
         """For any thread. SQLite would go on committing to a file that no restart could find."""
@@ -176,9 +178,9 @@ class Store:
         self.check_files()
         self.peers.attach(writable=True)
         with translated():
-            space.checkpoint(self.db, self.headroom, self.path)
-            space.trim_wal(self.db, self.headroom)
-            space.restore_headroom(self.db, self.headroom)
+            reclaiming.checkpoint(self.db, self.headroom, self.path)
+            reclaiming.trim_wal(self.db, self.headroom)
+            reclaiming.restore_headroom(self.db, self.headroom)
 
     def secure_recovered(self) -> None:
         """Make durable what a killed process left in the WAL, before any of it is vouched for.
@@ -187,7 +189,7 @@ class Store:
         ones before them would be replayed over the checkpoint. So the WAL must start over.
         """
         with translated():
-            if space.is_checkpointed(self.db):
+            if reclaiming.is_checkpointed(self.db):
                 self.db.touch()
 
     def close(self) -> None:

@@ -2,11 +2,11 @@
 
 from msgspec import Struct
 
-from reservoir import admission
-from reservoir.limits import Settings
-from reservoir.storage.bookmarks import Bookmarks
-from reservoir.storage.database import Database
-from reservoir.storage.ledger import Ledger
+from reservoir.model import admission
+from reservoir.model.limits import Settings
+from reservoir.storage.queue.bookmarks import Bookmarks
+from reservoir.storage.queue.ledger import Ledger
+from reservoir.storage.sqlite.database import Database
 
 STEP_ROWS = 1_000
 # A row can change several pages, and on a full disk they must all fit in the WAL as it is.

@@ -304,7 +304,12 @@ def private_imports(package):
     """What the adapter takes from the core beyond its public names."""
     public = {
         name: set(importlib.import_module(name).__all__)
-        for name in ("reservoir", "reservoir.http", "reservoir.invocation", "reservoir.metrics")
+        for name in (
+            "reservoir",
+            "reservoir.http",
+            "reservoir.cli.kit.invocation",
+            "reservoir.metrics",
+        )
     }
     return sorted(
         f"{module}: {source}.{name}"

@@ -262,7 +262,7 @@ def test_the_adapter_uses_only_the_cores_public_names():
 
 
 @pytest.mark.parametrize(
-    "line", ["from reservoir.errors import REASONS", "from reservoir import storage"]
+    "line", ["from reservoir.model.errors import REASONS", "from reservoir import storage"]
 )
 def test_a_private_import_from_the_core_is_found(with_source, line):
     [found] = gates.private_imports(with_source("store.py", line))

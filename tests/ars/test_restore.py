@@ -265,7 +265,7 @@ def test_the_restored_file_is_whole_without_a_wal_and_has_no_litter(
     busy, attempt, tmp_path, monkeypatch
 ):
     # As on a nearly full disk, where closing leaves the last commits in the -wal file.
-    monkeypatch.setattr("reservoir.storage.headroom.Headroom.lacks_standbys", lambda _: True)
+    monkeypatch.setattr("reservoir.storage.space.headroom.Headroom.lacks_standbys", lambda _: True)
     attempt()
     assert [path.name for path in (tmp_path / "new").iterdir()] == ["acme.db"]
     assert contents(tmp_path / "new/acme.db") == contents(busy)

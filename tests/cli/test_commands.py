@@ -14,7 +14,7 @@ import apsw
 import pytest
 
 from reservoir import Limits, NewEvent, Reservoir, Retention
-from reservoir.storage import dead_letters
+from reservoir.storage.queue import dead_letters
 from tests.support.server import COMMAND, environment
 
 HOSTILE = "\x1b]0;title\x07\x1b[2J\x9b31m\u202e[bold red]x[/] :smile:"

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from reservoir.cli.records import Malformed, Record, read_records
-from reservoir.json_text import problem_with
+from reservoir.model.json_text import problem_with
 
 AWKWARD_TEXT = st.text('"\\[]{},: \n\u2028é', max_size=6)
 VALUES = st.recursive(

@@ -8,9 +8,10 @@ from contextlib import contextmanager
 
 import pytest
 
-from reservoir import NewEvent, Reservoir, Retention, operations
-from reservoir.aio import engine_of
-from reservoir.limits import MIB
+from reservoir import NewEvent, Reservoir, Retention
+from reservoir.api import operations
+from reservoir.api.asynchronous import engine_of
+from reservoir.model.limits import MIB
 from tests.core.checks import maintained, seqs
 
 _names = itertools.count()

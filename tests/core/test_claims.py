@@ -3,7 +3,7 @@
 import pytest
 
 from reservoir import InvalidRequest, LeaseLost, Retention
-from reservoir.aio import engine_of
+from reservoir.api.asynchronous import engine_of
 from tests.core.checks import bodies, maintained, refused, seqs
 
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from reservoir import StorageFailed
-from reservoir.commit import GroupCommit
+from reservoir.engine.turn import GroupCommit
 from tests.support.server import wait_for
 
 

@@ -10,7 +10,9 @@ from contextlib import closing, contextmanager, suppress
 
 import pytest
 
-from reservoir import AsyncReservoir, InvalidRequest, aio, bridge
+import reservoir
+from reservoir import AsyncReservoir, InvalidRequest
+from reservoir.engine import bridge
 from tests.core.checks import bodies, refused
 
 
@@ -147,7 +149,7 @@ def test_a_call_that_is_resumed_after_the_close_is_told_the_truth(path, opened):
 def interrupted(line, kind):
     """Raise at the nth line that this thread runs in the library. Yields whether it did."""
     lines, raised = itertools.count(), []
-    folder = aio.__file__.removesuffix("aio.py")
+    folder = reservoir.__path__[0]
 
     def trace(frame, event, _):
         if not frame.f_code.co_filename.startswith(folder):

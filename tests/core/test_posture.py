@@ -7,7 +7,7 @@ from random import Random
 
 import pytest
 
-from reservoir import commit
+from reservoir.engine import turn
 from tests.core.checks import refused
 
 KIB = 1024
@@ -102,7 +102,7 @@ def test_a_refusal_that_no_room_would_cure_does_not_show(opened):
 
 
 def test_giving_up_behind_a_long_transaction_shows_in_every_process(opened, monkeypatch):
-    monkeypatch.setattr(commit, "BUSY_SECONDS", 0)
+    monkeypatch.setattr(turn, "BUSY_SECONDS", 0)
     buffer, looker = opened(), opened(read_only=True)
     with ThreadPoolExecutor() as threads, buffer.transaction() as tx:
         tx.append(b"slow")
@@ -144,7 +144,7 @@ def test_the_age_of_maintenance_is_the_same_in_every_process(opened, clock):
 
 
 def test_a_failure_in_one_process_ends_with_a_write_in_another(opened, monkeypatch):
-    monkeypatch.setattr(commit, "BUSY_SECONDS", 0)
+    monkeypatch.setattr(turn, "BUSY_SECONDS", 0)
     buffer, other, looker = opened(), opened(), opened(read_only=True)
     with ThreadPoolExecutor() as threads, other.transaction():
         threads.submit(other.append, b"x").exception()

@@ -9,7 +9,7 @@ import apsw
 import pytest
 
 from reservoir import InvalidRequest, Reservoir, ReservoirClosed, ReservoirError
-from reservoir.aio import engine_of
+from reservoir.api.asynchronous import engine_of
 from tests.core.checks import bodies, refused, seqs
 from tests.support.server import wait_for
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from reservoir import InvalidRequest, Retention, admission
+from reservoir import InvalidRequest, Retention
+from reservoir.model import admission
 from tests.core.checks import bodies, refused, seqs
 
 

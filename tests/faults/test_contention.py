@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from reservoir import Reservoir, Retention, StorageFailed
-from reservoir.storage.peers import Peers
+from reservoir.storage.sqlite.peers import Peers
 from tests.faults.contents import failure_of
 from tests.support.server import wait_for
 

@@ -6,7 +6,7 @@ import apsw
 import pytest
 
 from reservoir import Reservoir, ReservoirError, StorageFailed
-from reservoir.storage import schema
+from reservoir.storage.sqlite import schema
 from tests.faults.contents import drain, failure_of, found_at, prepared, summary, verified
 from tests.faults.disk import fault_points
 

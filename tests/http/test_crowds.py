@@ -10,7 +10,6 @@ import pytest
 
 from tests.ars.harness import BY
 from tests.ars.serving import COMMAND, ArsServer
-from tests.http.test_access import certificate  # noqa: F401
 from tests.http.test_connections import hold_appends
 from tests.support import program
 from tests.support.server import Server, wait_for
@@ -58,7 +57,7 @@ def test_a_crowd_that_is_idle_or_stalled_stops_neither_health_checks_nor_forward
                 )
 
 
-def test_handshakes_that_never_finish_give_way(tmp_path, certificate):  # noqa: F811
+def test_handshakes_that_never_finish_give_way(tmp_path, certificate):
     cert, key = certificate
     flags, trust = ("--tls-cert", cert, "--tls-key", key), ssl.create_default_context(cafile=cert)
     with Server(tmp_path / "e.db", *flags, prefix=limited(), tls=trust) as server, crowd(server):

@@ -1,0 +1,1 @@
+"""What users hold: `Reservoir`, `AsyncReservoir` and their transactions."""

@@ -1,0 +1,88 @@
+"""Callers' arguments, checked and bound into work for the writer. Both facades use these."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from reservoir.model.errors import InvalidRequest
+from reservoir.model.events import Event, Lease
+from reservoir.model.limits import MAX_INTEGER, checked_integer, checked_seconds
+from reservoir.storage.queue import backlog, claims
+from reservoir.storage.queue.claims import Settling
+from reservoir.storage.work import View, Write
+
+Claimed = Iterable[Event | Lease]
+
+MAX_ERROR_BYTES = 1024
+
+
+def claim(
+    limit: int, lease_seconds: float, max_bytes: int | None, ordered: bool, after: int
+) -> Callable[[Write], list[Event]]:
+    limit, budget, after = _page(limit, max_bytes, after)
+    seconds = checked_seconds("lease_seconds", lease_seconds)
+    return lambda write: claims.claim(write, limit, seconds, budget, ordered, after)
+
+
+def ack(events: Claimed) -> Settling:
+    return Settling(claims.ack, _leases(events))
+
+
+def retry(events: Claimed, delay_seconds: float, error: object) -> Settling:
+    seconds, text = checked_seconds("delay_seconds", delay_seconds), _error_text(error)
+    return Settling(partial(claims.retry, delay_seconds=seconds, error=text), _leases(events))
+
+
+def dead_letter(events: Claimed, error: object) -> Settling:
+    return Settling(partial(claims.dead_letter, error=_error_text(error)), _leases(events))
+
+
+def extend(events: Claimed, lease_seconds: float) -> Settling:
+    seconds = checked_seconds("lease_seconds", lease_seconds)
+    return Settling(partial(claims.extend, lease_seconds=seconds), _leases(events))
+
+
+def events(
+    state: str | None, after: int, limit: int, max_bytes: int | None
+) -> Callable[[View], list[Event]]:
+    if state is not None and state not in backlog.STATES:
+        raise InvalidRequest(f"state must be one of {', '.join(backlog.STATES)}")
+    limit, budget, after = _page(limit, max_bytes, after)
+    return lambda view: backlog.events(view, state, after, limit, budget)
+
+
+def selection(seqs: Iterable[int] | None, all: bool) -> list[int] | None:
+    """The dead letters that are meant, or None for all of them."""
+    if (seqs is None) != (all is True):
+        raise InvalidRequest("name the dead letters by their seqs or pass all=True, but not both")
+    if seqs is None:
+        return None
+    if not isinstance(seqs, Iterable):
+        raise InvalidRequest("seqs must be a list of numbers")
+    return [checked_integer("each seq", seq) for seq in seqs]
+
+
+def _page(limit: int, max_bytes: int | None, after: int) -> tuple[int, int, int]:
+    return (
+        checked_integer("limit", limit, 1),
+        MAX_INTEGER if max_bytes is None else checked_integer("max_bytes", max_bytes),
+        checked_integer("after", after),
+    )
+
+
+def _leases(events: Claimed) -> claims.Leases:
+    leases: defaultdict[int | None, list[int]] = defaultdict(list)
+    try:
+        for event in events:
+            leases[event.token].append(event.seq)
+    except (AttributeError, TypeError):
+        raise InvalidRequest("pass a list of the events that claim() returned") from None
+    if None in leases:
+        raise InvalidRequest("an event from events() was only looked at; claim() it to settle it")
+    return leases  # type: ignore[return-value]
+
+
+def _error_text(error: object) -> str | None:
+    if error is None:
+        return None
+    return str(error).encode(errors="replace")[:MAX_ERROR_BYTES].decode(errors="ignore")

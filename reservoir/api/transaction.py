@@ -1,0 +1,209 @@
+"""A caller's own tables and its events, in one commit."""
+
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from copy import copy
+from typing import TypeVar, cast
+
+import apsw
+
+from reservoir.api import operations
+from reservoir.api.operations import Claimed
+from reservoir.blocks import block
+from reservoir.engine.engine import Engine
+from reservoir.model import admission, batches
+from reservoir.model.batches import Batch
+from reservoir.model.errors import InvalidRequest, ReservoirError, StorageFailed
+from reservoir.model.events import Receipt
+from reservoir.storage.queue import ingest
+from reservoir.storage.space import last_pages
+from reservoir.storage.sqlite.callers_sql import Params, Rows
+from reservoir.storage.work import View, Write
+
+T = TypeVar("T")
+
+
+class Reader:
+    """One unchanging view of the file, from `Reservoir.read()`."""
+
+    def __init__(self, engine: Engine, view: View) -> None:
+        self._engine = engine
+        self._view = view
+        self._ended = False
+
+    @property
+    def last_seq(self) -> int:
+        """The highest seq given out, as this view sees it."""
+        return self._view.ledger.next_seq - 1
+
+    def execute(self, sql: str, params: Params = ()) -> Rows:
+        db = self._view.db
+        return self._use(lambda: db.guard.execute(db, sql, params))
+
+    def _use(self, action: Callable[[], T]) -> T:
+        self._engine.check_not_forked()
+        if self._ended:
+            raise InvalidRequest("this transaction has ended; use it inside its `with` block")
+        return action()
+
+
+class Transaction(Reader):
+    """From `Reservoir.transaction()`. Its receipts hold only once the block has ended cleanly."""
+
+    def __init__(self, engine: Engine, write: Write, *, draining: bool) -> None:
+        super().__init__(engine, write)
+        self._write = write
+        self._allowance = admission.Allowance() if draining else None
+        self._doom: ReservoirError | None = None
+        self._refusal: ReservoirError | None = None
+        self._wanted = (0, 0)  # the rows and bytes that the whole block needed, when refused
+
+    def append(
+        self,
+        value: object,
+        *,
+        key: str | None = None,
+        content_type: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> Receipt:
+        return self._append(lambda: batches.one(value, key, content_type, headers))[0]
+
+    def append_many(
+        self, values: Iterable[object], *, key: str | None = None, content_type: str | None = None
+    ) -> list[Receipt]:
+        return self._append(lambda: batches.many(values, key, content_type))
+
+    def ack(self, events: Claimed) -> int:
+        work = operations.ack(events)
+        return cast(int, self._use(lambda: work(self._write)))  # an ack is never refused room
+
+    def _append(self, measured: Callable[[], Batch]) -> list[Receipt]:
+        try:
+            batch = measured()
+            if damage := self._engine.health.damage():
+                raise copy(damage)
+            (outcome,) = self._use(lambda: ingest.append(self._write, [batch], self._allowance))
+            if isinstance(outcome, ReservoirError):
+                self._remember(outcome, batch)
+                raise outcome
+        except ReservoirError as error:
+            self._engine.tally.refused(error)
+            raise
+        return outcome
+
+    def _remember(self, refusal: ReservoirError, batch: Batch) -> None:
+        if refusal.retryable:
+            now, before = self._write.ledger, self._write.stored_ledger
+            self._refusal = refusal
+            self._wanted = (
+                max(now.pending_rows - before.pending_rows + len(batch.sizes), 0),
+                max(now.pending_bytes - before.pending_bytes + sum(batch.sizes), 0),
+            )
+            self._engine.writer.refused(refusal)
+
+    def _use(self, action: Callable[[], T]) -> T:
+        """A caller may catch a refusal and go on. After any other failure, nothing may commit."""
+        if self._doom and not self._ended:
+            raise copy(self._doom)
+        try:
+            return super()._use(action)
+        except apsw.Error as error:
+            self._doom = self._write.db.failure(error)
+            raise self._doom from error
+        except ReservoirError as error:
+            if not self._ended and (isinstance(error, StorageFailed) or not self._is_open()):
+                self._doom = error
+            raise
+        except BaseException:
+            self._doom = InvalidRequest("the transaction was interrupted midway, and cannot commit")
+            raise
+
+    def _is_open(self) -> bool:
+        self._engine.check_not_forked()
+        return self._write.db.in_transaction
+
+    def _check_committable(self) -> None:
+        write = self._write
+        self._use(lambda: write.db.guard.check_foreign_keys(write.db))
+        changed = write.db.total_changes() != write.changes_before
+        # Only draining may use the headroom. Admission has checked the events, but not the rest.
+        full = admission.no_room(write.ledger, write.available, 0)
+        if full and changed and not self._allowance:
+            raise full
+        must_last = write.accepted or (changed and not self._allowance)
+        if must_last and (damage := self._engine.health.damage()):
+            raise copy(damage)
+
+
+@block
+def read(engine: Engine) -> Generator[Reader, None, None]:
+    with engine.view() as view:
+        reader = Reader(engine, view)
+        try:
+            yield reader
+        finally:
+            reader._ended = True
+
+
+@block
+def transaction(engine: Engine, *, draining: bool) -> Generator[Transaction, None, None]:
+    engine.check_writable()
+    store = engine.store
+    tx: Transaction | None = None
+    with engine.turn():
+        try:
+            with _counted(engine, draining):
+                write = store.begin(draining=draining)
+                free_pages = last_pages.free_pages(write) if draining and write.is_short else 0
+            tx = Transaction(engine, write, draining=draining)
+            yield tx
+            tx._check_committable()
+            with _counted(engine, draining):
+                last_pages.check_transaction(write, free_pages)
+                store.commit(write)
+        except BaseException:
+            engine.check_not_forked()
+            store.rollback()
+            if tx:
+                _after_rollback(engine, tx, draining)
+            raise
+        finally:
+            if tx:
+                tx._ended = True
+        engine.writer.committed(write)
+
+
+@contextmanager
+def _counted(engine: Engine, draining: bool) -> Iterator[None]:
+    try:
+        try:
+            yield
+        except apsw.Error as error:
+            raise engine.store.db.failure(error) from error
+    except StorageFailed as error:
+        engine.store.rollback()
+        _failed(engine, error, draining)
+        raise
+
+
+def _failed(engine: Engine, error: StorageFailed, draining: bool) -> None:
+    engine.health.failed(error)
+    if draining and error.reason == "storage_full":
+        engine.store.give_way()  # the block cannot be run again here, but its caller can
+
+
+def _after_rollback(engine: Engine, tx: Transaction, draining: bool) -> None:
+    if isinstance(tx._doom, StorageFailed):
+        _failed(engine, tx._doom, draining)
+    elif refusal := tx._refusal:
+        # A block that would not fit an empty reservoir says nothing about this one's room.
+        if not admission.exceeds_whole_quota(tx._write.settings.limits, *tx._wanted):
+            engine.store.peers.note_refusal(tx._write.now, *tx._wanted)
+
+        def latch(write: Write) -> None:
+            write.relatch()
+            admission.latch(write.settings.limits, write.ledger, refusal)
+
+        # The refusal happened, whatever became of the transaction, so its latch must last.
+        with suppress(StorageFailed), _counted(engine, draining=False):
+            engine.store.write(latch, draining=False)

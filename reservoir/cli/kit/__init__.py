@@ -1,0 +1,1 @@
+"""What the `reservoir` and `ars` commands share. It is not public."""

@@ -1,0 +1,1 @@
+"""One open file: who writes to it and when, its upkeep, and what it reports about itself."""

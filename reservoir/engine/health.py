@@ -1,0 +1,102 @@
+"""The posture: whether producers are being admitted and, if not, why.
+
+It only reports, and is the first of these that applies:
+
+    damage                 the file is corrupt, deleted or replaced; until it is opened again
+    a recent refusal       until that request would fit, or 10 s pass without another
+    no room at all         what the smallest event would be told
+    a storage failure      until a commit succeeds
+
+Damage is the exception: it also makes every append fail.
+"""
+
+import logging
+import math
+import time
+from copy import copy
+
+from reservoir.engine.tally import Tally
+from reservoir.model import admission
+from reservoir.model.errors import ReservoirError, StorageFailed
+from reservoir.storage.store import Store
+from reservoir.storage.work import View
+
+log = logging.getLogger("reservoir")
+
+_CHECK_FILES_SECONDS = 0.25
+# A full reservoir that drains slowly opens and shuts all the time. The log follows at this pace.
+_LOG_REOPENING_SECONDS = 30.0
+
+
+class Health:
+    def __init__(self, store: Store, tally: Tally) -> None:
+        self._store = store
+        self._tally = tally
+        self._damage: StorageFailed | None = None
+        self._check_files_at = math.inf if store.read_only else 0.0
+        self._logged: str | None = None
+        self._reopening_logged_at = -math.inf
+        self.failure: StorageFailed | None = None
+
+    def damage(self) -> StorageFailed | None:
+        """Writers ask before each append, so a deleted file is noticed however busy they are."""
+        if time.monotonic() >= self._check_files_at and not self._damage:
+            self._check_files_at = time.monotonic() + _CHECK_FILES_SECONDS
+            try:
+                self._store.check_files()
+            except StorageFailed as error:
+                self.failed(error)
+        return self._damage
+
+    def posture(self, view: View, available: int | None) -> ReservoirError | None:
+        """The reason that producers are refused, or None if they are admitted."""
+        limits, peers = view.settings.limits, self._store.peers
+        admission.relatch(limits, view.ledger, available)
+        rows, size = peers.refused(view.now) or (1, 1)
+        return (
+            self.damage()
+            or admission.refusal(limits, view.ledger, available, rows, max(size, 1))
+            or self.failure
+            # A handle that only looks has no writes of its own to learn from.
+            or (peers.failure(view.now) if self._store.read_only else None)
+        )
+
+    def failed(self, error: StorageFailed) -> None:
+        """Storage has failed in a way that keeps producers out."""
+        self._tally.failed(error)
+        # A copy, since the original's traceback would keep its caller's events alive.
+        self.failure = copy(error)
+        if error.reason == "storage_corrupt":
+            self._damage = self._damage or self.failure
+        self._tell_peers()
+        self.refused(error)
+
+    def refused(self, refusal: ReservoirError) -> None:
+        if self._logged is None:
+            self._log_refusing(refusal)
+
+    def recovered(self) -> None:
+        """A commit has succeeded since the failure."""
+        self.failure = None
+        if not self._damage:
+            self._store.peers.forget_failure()
+
+    def review(self) -> None:
+        """Bring the log and other processes up to date. Maintenance calls this."""
+        with self._store.read() as view:
+            refusal = self.posture(view, self._store.headroom.disk().available)
+        self._tell_peers()
+        if refusal:
+            if refusal.reason != self._logged:
+                self._log_refusing(refusal)
+        elif self._logged and view.now >= self._reopening_logged_at + _LOG_REOPENING_SECONDS:
+            self._logged, self._reopening_logged_at = None, view.now
+            log.info("admitting new events again")
+
+    def _log_refusing(self, refusal: ReservoirError) -> None:
+        self._logged = refusal.reason
+        log.warning("refusing new events: %s. %s", refusal, refusal.action)
+
+    def _tell_peers(self) -> None:
+        if (failure := self._damage or self.failure) and not self._store.read_only:
+            self._store.peers.note_failure(self._store.now(), failure.reason)

@@ -1,0 +1,166 @@
+"""Upkeep in bounded steps, and the thread that runs them for a program that never asks."""
+
+import logging
+import math
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+
+from reservoir.engine.health import Health
+from reservoir.model.errors import ReservoirClosed, StorageFailed
+from reservoir.storage.queue import claims, keys, retention
+from reservoir.storage.space import reclaiming
+from reservoir.storage.sqlite.database import BUSY_SECONDS
+from reservoir.storage.store import Store
+from reservoir.storage.work import Write
+
+log = logging.getLogger(__name__)
+
+INTERVAL_SECONDS = 1.0
+# While another process holds the write lock, the thread looks this often for a close or a fork
+# that it is holding up.
+_BACKGROUND_LOCK_SECONDS = 0.25
+
+Chore = Callable[[Write], bool]
+
+
+class Maintenance:
+    def __init__(
+        self,
+        store: Store,
+        health: Health,
+        turn: Callable[[float], AbstractContextManager[None]],
+        turn_is_wanted: Callable[[], bool],
+        committed: Callable[[Write], None],
+    ) -> None:
+        self._store = store
+        self._health = health
+        self._turn = turn
+        self._turn_is_wanted = turn_is_wanted
+        self._committed = committed
+        self._stopped = threading.Event()
+        self._chores: list[Chore] = [
+            self._take_stock,
+            claims.release_due,
+            retention.prune_delivered,
+            retention.purge_old_dead_letters,
+            retention.expire_pending,
+            keys.sweep,
+            reclaiming.reclaim,
+        ]
+
+    def start(self, *, in_background: bool) -> None:
+        # It may be of an earlier file of this name. A process that still fails says so again.
+        self._store.peers.forget_failure()
+        try:
+            self._attempt(self._store.tend_files, in_background=False)
+            self._attempt(self._store.secure_recovered, in_background=False)
+        except StorageFailed as error:
+            self._health.failed(error)
+            if error.reason not in ("storage_full", "storage_busy"):
+                raise
+        if in_background:
+            arguments = (weakref.ref(self), self._stopped)
+            threading.Thread(
+                target=_keep_up, args=arguments, name="reservoir-maintenance", daemon=True
+            ).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def step(self, *, in_background: bool = False) -> bool:
+        """One pass over every chore. Returns whether more is due.
+
+        A chore that fails does not hold up the others.
+        """
+        chores = deque(self._chores)
+        more = False
+        failure: StorageFailed | None = None
+        for _ in range(len(chores) + 1):
+            job = partial(self._commit, chores) if chores else self._store.tend_files
+            is_last = not chores
+            try:
+                more |= bool(self._attempt(job, in_background=in_background))
+            except StorageFailed as error:
+                failure = failure if failure and error.reason != "storage_corrupt" else error
+                is_last |= error.reason == "storage_busy"
+            if is_last:
+                break
+            chores.popleft()
+        if failure:
+            self._health.failed(failure)
+        else:
+            self._store.peers.note_maintenance(self._store.now())
+        self._health.review()
+        if failure:
+            raise failure
+        return more
+
+    def _attempt(self, job: Callable[[], bool | None], *, in_background: bool) -> bool | None:
+        if not in_background:
+            with self._turn(BUSY_SECONDS):
+                return job()
+        # The thread never gives up, since turns go in order of arrival and its own must come.
+        # It keeps the turn while it waits for the lock: the next caller here would otherwise use
+        # up this handle's place among the processes, every time.
+        while True:
+            with self._turn(math.inf), self._store.db.impatient(_BACKGROUND_LOCK_SECONDS):
+                while True:
+                    started = time.monotonic()
+                    try:
+                        return job()
+                    except StorageFailed as error:
+                        # One that came at once was no wait for the lock, and would only repeat.
+                        has_waited = time.monotonic() - started >= _BACKGROUND_LOCK_SECONDS / 2
+                        if error.reason != "storage_busy" or not has_waited:
+                            raise
+                    self._health.damage()
+                    if self._turn_is_wanted():
+                        break
+
+    def _commit(self, chores: deque[Chore]) -> bool:
+        """Run chores until one changes something. The last that ran is left at the front.
+
+        So an idle pass waits for the write lock once, appends get in between the chores that have
+        work, and what each writes fits a full disk's WAL.
+        """
+
+        def run(write: Write) -> bool:
+            more = chores[0](write)
+            while len(chores) > 1 and not self._store.has_changes(write):
+                chores.popleft()
+                more |= chores[0](write)
+            return more
+
+        more, write = self._store.drain(run)
+        self._committed(write)
+        return more
+
+    def _take_stock(self, write: Write) -> bool:
+        """Move the latches, and after a failure write something to see if storage works again."""
+        write.relatch()
+        write.changed = self._health.failure is not None and not self._health.damage()
+        return False
+
+
+def _keep_up(reference: weakref.ref[Maintenance], stopped: threading.Event) -> None:
+    """Holds the reservoir weakly, so that one that is never closed can still be collected."""
+    rest_seconds = INTERVAL_SECONDS
+    while not stopped.wait(rest_seconds) and (maintenance := reference()):
+        started = time.monotonic()
+        try:
+            more = maintenance.step(in_background=True)
+        except ReservoirClosed:
+            return
+        except StorageFailed:
+            more = False  # counted, logged, and shown in the snapshot
+        except Exception:
+            log.exception("maintenance failed")
+            more = False
+        del maintenance
+        # While there is a lot to do, it takes at most half of the time.
+        rest_seconds = time.monotonic() - started if more else INTERVAL_SECONDS

@@ -1,0 +1,143 @@
+"""From a caller's values to rows of a known size. It runs before any lock is taken."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from hashlib import sha256
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from reservoir.model import exact_json
+from reservoir.model.errors import InvalidEvent, InvalidRequest
+from reservoir.model.events import NewEvent
+
+JSON = "application/json"
+BYTES = "application/octet-stream"
+
+# Headers and content types are sent on as they are, so they must not be able to end a line.
+HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
+
+Row = tuple[int, str | None, str, str | None, bytes]
+"""Size, key, content type, headers as JSON, body."""
+
+
+class Key(NamedTuple):
+    """An idempotency key, and the bodies that it covers. Hashes make every key the same size."""
+
+    name: str
+    digest: str
+    events: int
+
+
+class Batch(Struct, gc=False):
+    """Events that are stored together or not at all."""
+
+    rows: list[Row]
+    sizes: list[int]
+    keys: dict[int, Key] | None  # by the position of the first event that each covers
+
+
+def one(
+    value: object, key: str | None, content_type: str | None, headers: Mapping[str, str] | None
+) -> Batch:
+    if isinstance(value, NewEvent):
+        raise InvalidRequest("a NewEvent is for append_many; give append its fields as keywords")
+    row = _row(value, key, content_type, headers)
+    return Batch([row], [row[0]], None if key is None else {0: _key(key, [row])})
+
+
+def many(values: Iterable[object], key: str | None, content_type: str | None) -> Batch:
+    if isinstance(values, str | bytes | bytearray | Mapping) or not isinstance(values, Iterable):
+        raise InvalidRequest(f"append_many takes a list of events, not {type(values).__name__}")
+    extra, _, plain_type, _, _ = _row(b"", None, content_type, None)
+    rows: list[Row] = [
+        (len(value) + extra, None, plain_type, None, value)
+        if type(value) is bytes
+        else _member(value, content_type)
+        for value in values
+    ]
+    keys = {at: _key(row[1], [row]) for at, row in enumerate(rows) if row[1] is not None}
+    if key is not None:
+        if keys:
+            raise InvalidRequest("give a key to the batch or to its events, not to both")
+        keys = {0: _key(key, rows)}
+    return Batch(rows, [row[0] for row in rows], keys if rows else None)
+
+
+def _member(value: object, content_type: str | None) -> Row:
+    if isinstance(value, NewEvent):
+        return _row(value.body, value.key, value.content_type or content_type, value.headers)
+    return _row(value, None, content_type, None)
+
+
+def _row(
+    value: object, key: str | None, content_type: str | None, headers: Mapping[str, str] | None
+) -> Row:
+    if type(value) is bytes:
+        body, usual_type = value, BYTES
+    elif isinstance(value, bytes | bytearray | memoryview):
+        body, usual_type = bytes(value), BYTES
+    else:
+        body, usual_type = _as_json(value), JSON
+    size = len(body)
+    if key is not None:
+        size += len(_utf8("the key", key))
+    if content_type is None:
+        content_type = usual_type
+    elif content_type not in (JSON, BYTES):
+        size += _one_line("the content type", content_type)
+    if not headers:
+        return size, key, content_type, None, body
+    size += _headers_size(headers)
+    return size, key, content_type, exact_json.encode(dict(headers)).decode(), body
+
+
+def _as_json(value: object) -> bytes:
+    try:
+        return exact_json.encode(value)
+    except RecursionError:
+        raise _invalid("the value contains itself, or is nested too deeply for JSON") from None
+    except (TypeError, ValueError) as error:
+        raise _invalid(f"the value cannot be encoded as JSON: {error}") from None
+
+
+def _headers_size(headers: Mapping[str, str]) -> int:
+    if not isinstance(headers, Mapping):
+        raise _invalid("headers must map names to text")
+    size = 0
+    for name, value in headers.items():
+        if not isinstance(name, str) or not HEADER_NAME.fullmatch(name):
+            raise _invalid(f"{name!r:.80} is not a valid header name")
+        size += len(name) + _one_line(f"the header {name}", value)
+    return size
+
+
+def _key(key: str, rows: Sequence[Row]) -> Key:
+    if not (name := _utf8("the key", key)):
+        raise _invalid("the key is empty")
+    digest = sha256()
+    for *_, body in rows:
+        digest.update(len(body).to_bytes(8))
+        digest.update(body)
+    return Key(sha256(name).hexdigest()[:32], digest.hexdigest()[:32], len(rows))
+
+
+def _one_line(what: str, text: str) -> int:
+    size = len(_utf8(what, text))
+    if _CONTROL.search(text):
+        raise _invalid(f"{what} contains a control character")
+    return size
+
+
+def _utf8(what: str, text: str) -> bytes:
+    if not isinstance(text, str):
+        raise _invalid(f"{what} must be text, not {type(text).__name__}")
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        raise _invalid(f"{what} is not valid Unicode") from None
+
+
+def _invalid(detail: str) -> InvalidEvent:
+    return InvalidEvent("invalid_event", detail)

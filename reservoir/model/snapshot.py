@@ -1,0 +1,64 @@
+"""What a reservoir reports about itself."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from reservoir.model.limits import Limits, Retention
+
+
+@dataclass(frozen=True, kw_only=True)
+class Snapshot:
+    """One consistent look at a reservoir. Its cost does not depend on the backlog."""
+
+    version: int = 1
+
+    admitting: bool
+    limiting: str | None
+    action: str | None
+    limits: Limits
+    retention: Retention
+    owner: str | None
+
+    # Pending includes replaying, as the quotas do.
+    pending_rows: int
+    pending_bytes: int
+    replaying_rows: int
+    replaying_bytes: int
+    delivered_rows: int
+    delivered_bytes: int
+    dead_letter_rows: int
+    dead_letter_bytes: int
+    oldest_pending_at: float | None
+    oldest_pending_seconds: float | None
+    rows_utilization: float | None
+    bytes_utilization: float | None
+
+    key_rows: int
+    # Set while `max_keys` makes keys be forgotten sooner than `Retention.keys` asks.
+    keys_shortened_to_seconds: float | None
+
+    database_bytes: int
+    wal_bytes: int
+    disk_available_bytes: int | None
+    disk_total_bytes: int | None
+    disk_utilization: float | None
+    disk_evidence: Literal["known", "unknown"]
+    disk_to_free_bytes: int
+    headroom_intact: bool
+    ledger_repairs: int
+    # Since any process last finished a whole pass of maintenance; None if none is known to have.
+    maintenance_age_seconds: float | None = None
+
+    # The rest counts what this process has seen since it opened the file.
+    events_accepted: int
+    events_duplicate: int
+    events_acknowledged: int
+    refusals: dict[str, int]
+    storage_failures: dict[str, int]
+    commit_seconds_sum: float
+    # Cumulative counts by upper bound in seconds, ending with "+Inf".
+    commit_seconds_buckets: dict[str, int]
+
+    def as_dict(self) -> dict[str, Any]:
+        """The same figures as plain JSON values."""
+        return asdict(self)

@@ -1,0 +1,1 @@
+"""How webhook senders prove who they are, for both the server and the forwarder."""

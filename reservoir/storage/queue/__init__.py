@@ -1,0 +1,1 @@
+"""The queue's SQL: how events come in, change state, and leave."""

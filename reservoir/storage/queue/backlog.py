@@ -1,0 +1,161 @@
+"""Reading events in order of seq, through an index, at a cost that ignores the backlog's size."""
+
+import heapq
+from collections.abc import Callable, Generator, Iterable, Iterator
+from functools import partial
+from itertools import chain, islice
+from operator import itemgetter
+from typing import Any, NamedTuple, get_args
+
+import msgspec
+
+from reservoir.blocks import block
+from reservoir.model.events import Event, State
+from reservoir.storage.queue.bookmarks import Run
+from reservoir.storage.queue.ledger import PENDING, REPLAYING
+from reservoir.storage.work import View
+
+STATES: tuple[State, ...] = get_args(State)
+
+Row = tuple[Any, ...]
+SEQ, SIZE, STATE, DUE_AT, COMMIT_ID = range(5)
+_seq = itemgetter(SEQ)
+
+_EVENT = "printf('%016x-%d', commit_id, e.seq), body, content_type, key, headers, accepted_at"
+_FRESH_ONLY = """FROM reservoir_events AS e WHERE seq > ? AND seq <= ?
+    AND NOT EXISTS (SELECT 1 FROM reservoir_states WHERE seq = e.seq) ORDER BY seq"""
+_FRESH = f"SELECT seq, size, {PENDING}, 0, commit_id, 0, 0, NULL, {_EVENT} {_FRESH_ONLY}"
+
+
+class Query(NamedTuple):
+    touched: str
+    with_fresh: bool
+
+
+def _touched(index: str, condition: str) -> str:
+    return f"""SELECT s.seq, s.size, state, due_at, commit_id, attempts, lapses, error, {_EVENT}
+        FROM reservoir_states AS s INDEXED BY {index} CROSS JOIN reservoir_events AS e USING (seq)
+        WHERE {condition} AND s.seq > :after"""
+
+
+def _in_state(state: int) -> str:
+    return _touched("reservoir_by_state", f"state = {state}")
+
+
+def _merged(*sources: str, with_fresh: bool = False) -> Query:
+    """Each source is already in order, so SQLite merges them as it goes and sorts nothing."""
+    return Query(" UNION ALL ".join(sources) + " ORDER BY 1", with_fresh)
+
+
+DUE = _merged(_touched("reservoir_by_due", "due_at = 0"), with_fresh=True)
+DUE_AGAIN = _merged(_touched("reservoir_by_due", "due_at = 0"))
+UNSETTLED = _merged(_in_state(PENDING), _in_state(REPLAYING), with_fresh=True)
+
+_LISTINGS: dict[State | None, Query] = {
+    **{name: _merged(_in_state(state)) for state, name in enumerate(STATES)},
+    "pending": _merged(_in_state(PENDING), with_fresh=True),
+    None: _merged(*map(_in_state, range(len(STATES))), with_fresh=True),
+}
+
+_decode_headers = msgspec.json.Decoder(dict[str, str]).decode
+
+
+@block
+def scan(view: View, query: Query, after: int) -> Generator[Iterator[Row], None, None]:
+    """A cursor left open would hold its connection to an old view, from which it cannot write."""
+    touched, fresh = view.db.cursor(), view.db.cursor()
+    try:
+        rows: Iterator[Row] = touched.execute(query.touched, {"after": after})
+        if query.with_fresh:
+            first = next(rows, None)
+            untouched = _fresh(view, after, partial(fresh.execute, _FRESH))
+            rows = heapq.merge(chain([first], rows), untouched, key=_seq) if first else untouched
+        yield rows
+        touched.close()
+        fresh.close()
+    except BaseException:
+        # Again, since an interrupt may have come between the two.
+        touched.close(force=True)
+        fresh.close(force=True)
+        raise
+
+
+def _fresh(view: View, after: int, select: Callable[[Run], Iterable[Any]]) -> Iterator[Any]:
+    """The fresh events. No index finds them, so the touched ones between are walked over once."""
+    bookmarks, at = view.bookmarks, max(after, view.ledger.fresh_seq - 1)
+    for run in bookmarks.maybe_fresh(at):
+        for row in select(run):
+            if row[SEQ] != (at := at + 1):
+                bookmarks.note_touched(at - 1, row[SEQ] - 1)
+                at = row[SEQ]
+            yield row
+    bookmarks.note_touched(at, view.ledger.next_seq - 1)
+
+
+def note_taken(view: View, after: int, last: int) -> None:
+    """Record that every fresh event after one seq, up to another, has just been touched."""
+    ledger = view.ledger
+    if after >= ledger.fresh_seq:
+        view.bookmarks.note_touched(after, last)
+    else:  # they were at the front, so the mark moves past them and past what is known to follow
+        last, _ = next(view.bookmarks.maybe_fresh(max(last, ledger.fresh_seq - 1)))
+        ledger.fresh_seq = last + 1
+
+
+def take(rows: Iterable[Row], limit: int, max_bytes: int) -> list[Row]:
+    """The first rows that fit, but at least one, so that a large event cannot block the rest."""
+    taken: list[Row] = []
+    for row in rows:
+        max_bytes -= row[SIZE]
+        if max_bytes < 0 and taken:
+            break
+        taken.append(row)
+        if len(taken) == limit:
+            break
+    return taken
+
+
+def events(view: View, state: State | None, after: int, limit: int, max_bytes: int) -> list[Event]:
+    with scan(view, _LISTINGS[state], after) as rows:
+        return as_events(take(rows, limit, max_bytes), None)
+
+
+def as_events(rows: Iterable[Row], token: int | None) -> list[Event]:
+    """The events as they were read or, given a token, as its claim leaves them."""
+    claimed = token is not None
+    return [
+        Event(
+            seq,
+            id,
+            body,
+            content_type,
+            key,
+            _decode_headers(headers) if headers else {},
+            size,
+            accepted_at,
+            "replaying" if claimed else STATES[state],
+            attempts + claimed,
+            lapses + (claimed and state == REPLAYING),
+            error,
+            token,
+        )
+        for (
+            seq, size, state, _, _, attempts, lapses, error,
+            id, body, content_type, key, headers, accepted_at,
+        ) in rows
+    ]  # fmt: skip
+
+
+def oldest_fresh(view: View, limit: int) -> list[list[Any]]:
+    """The seq and `since` of each."""
+    source = f"SELECT seq, since {_FRESH_ONLY} LIMIT {limit}"
+    fresh = _fresh(view, 0, partial(view.db.table, "seq, since", source))
+    return list(islice(fresh, limit))
+
+
+def oldest_pending_seconds(view: View) -> float | None:
+    oldest = "SELECT min(since) FROM reservoir_states WHERE state = ?"
+    found = [view.db.value(oldest, (state,)) for state in (PENDING, REPLAYING)]
+    found += [since for _, since in oldest_fresh(view, 1)]
+    ages = [max(view.now - since, 0.0) for since in found if since is not None]
+    return max(ages, default=None)

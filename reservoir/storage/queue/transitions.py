@@ -1,0 +1,92 @@
+"""Every change of an event's state, each with its precondition and its effect on the ledger.
+
+    append ─► pending ── claim ──► replaying ── ack ──► delivered ── retention ─► gone
+               ▲ │ ▲                │   │
+               │ │ └─ retry, lapse ─┘   │ dead_letter
+       redrive │ │ expiry               ▼
+               │ └────────────────► dead_letter ── purge, retention ─► gone
+               └────────────────────────┘
+
+A lease that has lapsed can still be settled, until another claim takes the event.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from reservoir.storage.queue.ledger import DEAD_LETTER, DELIVERED, PENDING, REPLAYING
+from reservoir.storage.sqlite.database import as_json
+from reservoir.storage.work import Write
+
+
+class Transition(NamedTuple):
+    only_if: str
+    to: int | None  # None deletes the event
+    sets: str = ""
+
+
+_HELD = "held AND token = :token"
+_ENDED = "since = :now, due_at = NULL, held = 0"
+_ERROR = "error = coalesce(:error, error)"
+
+ACK = Transition(_HELD, DELIVERED, _ENDED)
+ACK_AND_FORGET = Transition(_HELD, None)
+RETRY = Transition(_HELD, PENDING, f"due_at = :due_at, held = 0, {_ERROR}")
+REJECT = Transition(_HELD, DEAD_LETTER, f"{_ENDED}, {_ERROR}")
+EXTEND = Transition(_HELD, REPLAYING, "due_at = :due_at")
+FALL_DUE = Transition(
+    "due_at <= :now", PENDING, f"due_at = 0, lapses = lapses + (state = {REPLAYING})"
+)
+EXPIRE = Transition(f"state = {PENDING}", DEAD_LETTER, f"{_ENDED}, token = NULL, {_ERROR}")
+REDRIVE = Transition(
+    f"state = {DEAD_LETTER}",
+    PENDING,
+    "since = :now, due_at = 0, attempts = 0, lapses = 0, token = NULL, error = NULL",
+)
+PURGE = Transition(f"state = {DEAD_LETTER}", None)
+PRUNE = Transition(f"state = {DELIVERED}", None)
+
+_CHOSEN = "seq IN (SELECT value FROM json_each(:seqs))"
+_GIVE_STATE = f"""
+INSERT OR FAIL INTO reservoir_states
+    (seq, state, size, since, due_at, attempts, lapses, token, held)
+SELECT seq, :state, size, since, :due_at, :held, 0, :token, :held
+FROM reservoir_events WHERE {_CHOSEN}"""
+_CLAIM = f"""{_GIVE_STATE}
+ON CONFLICT DO UPDATE SET state = :state, due_at = :due_at, token = :token, held = 1,
+    attempts = attempts + 1, lapses = lapses + (state = {REPLAYING})"""
+
+
+def apply(write: Write, transition: Transition, seqs: Sequence[int], **values: object) -> int:
+    """Move those of `seqs` that meet the precondition, and return how many did."""
+    if not seqs:
+        return 0
+    params = {"seqs": as_json(seqs), "now": write.now, **values}
+    # NOT INDEXED leaves only the lookup by seq; an index on state would visit all of that state.
+    table, where = "reservoir_states NOT INDEXED", f"WHERE {_CHOSEN} AND {transition.only_if}"
+    totals = f"SELECT state, count(*) AS n, sum(size) AS size FROM {table} {where} GROUP BY state"
+    moved = 0
+    for state, rows, size in write.db.table("state, n, size", totals, params):
+        write.ledger.add(state, -rows, -size)
+        if transition.to is not None:
+            write.ledger.add(transition.to, rows, size)
+        moved += rows
+    if transition.to is None:
+        chosen = f"SELECT seq FROM {table} {where}"
+        write.db.execute(f"DELETE FROM reservoir_events WHERE seq IN ({chosen})", params)
+        write.db.execute(f"DELETE FROM {table} {where}", params)
+    else:
+        sets = f"state = {transition.to}, {transition.sets}"
+        write.db.execute(f"UPDATE OR FAIL {table} SET {sets} {where}", params)
+    return moved
+
+
+def claim(write: Write, seqs: Sequence[int], token: int, due_at: float) -> None:
+    """The one transition that fresh events take. The caller has read them, and keeps the ledger."""
+    values = {"state": REPLAYING, "due_at": due_at, "token": token, "held": 1}
+    write.db.execute(_CLAIM, {"seqs": as_json(seqs), **values})
+
+
+def touch(write: Write, seqs: Sequence[int]) -> None:
+    """Give fresh events a row of state, so that `apply` can move them."""
+    values = {"state": PENDING, "due_at": 0, "token": None, "held": 0}
+    write.db.execute(_GIVE_STATE, {"seqs": as_json(seqs), **values})

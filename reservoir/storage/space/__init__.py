@@ -1,0 +1,1 @@
+"""How a full disk still drains."""

@@ -1,0 +1,187 @@
+"""Space that is held back so that a full disk can still be opened and drained.
+
+Every SQLite write needs room in the WAL, and every checkpoint may need room in the database:
+
+    the WAL, kept at 3 MiB          rewritten in place by every commit
+    a spare row of 1.25 MiB         deleted, it is free pages inside the database
+    x.db-headroom-wal, 3 MiB        becomes the WAL on a cold start
+    x.db-headroom-shm, 32 KiB       likewise its index, which SQLite empties and at once refills
+    x.db-headroom, 4 MiB            given back to the filesystem a slice at a time
+
+The first three never pass through the filesystem's free space, so no other program can take them.
+"""
+
+import errno
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from reservoir.model.admission import Shortage
+from reservoir.model.limits import MIB
+from reservoir.storage.sqlite import faults, permissions
+from reservoir.storage.sqlite.database import PAGE_BYTES, Database
+from reservoir.storage.sqlite.faults import is_callers_own, tolerated
+
+WAL_BYTES = 3 * MIB
+SPARE_BYTES = 5 * MIB // 4
+SPARE_PAGES = SPARE_BYTES // PAGE_BYTES
+BALLAST_BYTES = 4 * MIB
+
+_INDEX_BYTES = 32 * 1024
+_SLICE_BYTES = 128 * 1024
+_WAL_HEADER_BYTES = 32
+
+
+class Disk(NamedTuple):
+    available: int | None
+    total: int | None
+
+
+class Headroom:
+    def __init__(self, path: Path) -> None:
+        self._database = path
+        self.wal = Path(f"{path}-wal")
+        self._ballast = Path(f"{path}-headroom")
+        self._standby_wal = Path(f"{path}-headroom-wal")
+        self._index = Path(f"{path}-shm")
+        self._standby_index = Path(f"{path}-headroom-shm")
+        self._probe = Path(f"{path}-headroom-probe")
+        self._folder = str(path.parent)
+        self._sizes = {
+            self.wal: WAL_BYTES,
+            self._standby_wal: WAL_BYTES,
+            self._standby_index: _INDEX_BYTES,
+            self._ballast: BALLAST_BYTES,
+        }
+
+    def disk(self) -> Disk:
+        try:
+            usage = psutil.disk_usage(self._folder)
+        except OSError as error:
+            if is_callers_own(error):
+                raise
+            return Disk(None, None)
+        # Some network and FUSE filesystems answer with zeros instead of an error.
+        return Disk(usage.free, usage.total) if usage.total else Disk(None, None)
+
+    def probe(self, size: int) -> Shortage | None:
+        """Why a new file of that size cannot be made. A quota shows only to one who tries."""
+        if (limit := faults.file_size_limit()) is not None and limit < BALLAST_BYTES:
+            return Shortage.FILE_SIZE
+        try:
+            with ExitStack() as stack:
+                # In parts, so that no file passes a limit on its size.
+                for start in range(0, size, BALLAST_BYTES):
+                    descriptor = permissions.open_like(self._database, self._probe, os.O_WRONLY)
+                    stack.callback(os.close, descriptor)
+                    self._probe.unlink(missing_ok=True)
+                    _write_zeros(descriptor, min(size - start, BALLAST_BYTES))
+        except OSError as error:
+            if is_callers_own(error):
+                raise
+            if error.errno == errno.ENOSPC:
+                usage = os.statvfs(self._folder)
+                return Shortage.INODES if usage.f_files and not usage.f_favail else Shortage.DISK
+            # Any other fault is for the write that meets it to report.
+            return faults.SHORTAGE_BY_ERRNO.get(error.errno)
+        return None
+
+    def match_database(self) -> None:
+        """Its mode or owner may have changed since these files were made."""
+        for path in (*self._sizes, self._index, Path(f"{self._database}-peers")):
+            permissions.match(self._database, path)
+
+    def exists(self) -> bool:
+        return self._ballast.exists()
+
+    def lacks_standbys(self) -> bool:
+        standbys = (self._standby_wal, self._standby_index)
+        return self.exists() and any(size_of(path) < self._sizes[path] for path in standbys)
+
+    def discard(self) -> None:
+        for path in (self._ballast, self._standby_wal, self._standby_index):
+            path.unlink(missing_ok=True)
+
+    def missing_bytes(self, db: Database) -> int:
+        in_files = sum(max(size - size_of(path), 0) for path, size in self._sizes.items())
+        return in_files + (0 if has_spare(db) else SPARE_BYTES)
+
+    def restore(self, db: Database) -> None:
+        """Call with the write lock held, so that nobody else is writing to the WAL."""
+        self._drop_used_standbys()
+        for path, size in self._sizes.items():
+            if (missing := size - size_of(path)) > 0:
+                # SQLite reads the WAL only as far as its checksums hold, so zeros may follow.
+                descriptor = permissions.open_like(self._database, path, os.O_WRONLY | os.O_APPEND)
+                try:
+                    _write_zeros(descriptor, missing)
+                finally:
+                    os.close(descriptor)
+        if not has_spare(db):
+            db.execute("INSERT INTO reservoir_spare VALUES (zeroblob(?))", (SPARE_BYTES,))
+
+    def install_standbys(self) -> None:
+        """Call before connecting. A link never replaces a file that exists, as a rename would."""
+        for standby, name in ((self._standby_wal, self.wal), (self._standby_index, self._index)):
+            # Without it, opening goes on to `release`, and reports its own failure if need be.
+            with tolerated():
+                self._drop_used_standbys()
+                permissions.match(self._database, standby)
+                try:
+                    os.link(standby, name)
+                except OSError as error:
+                    if error.errno not in (errno.ENOSPC, errno.EDQUOT) or is_callers_own(error):
+                        raise
+                    # On tmpfs even a link takes an inode. The WAL borrows the one of the
+                    # standby index, and then SQLite has it for an index of its own.
+                    self._standby_index.unlink()
+                    os.link(standby, name)
+                standby.unlink()
+
+    def release(self) -> bool:
+        """Give some space back to the filesystem. Returns False if none is left to give."""
+        if size := size_of(self._ballast):
+            os.truncate(self._ballast, max(size - _SLICE_BYTES, 0))
+        elif self._standby_wal.exists():
+            self._standby_wal.unlink(missing_ok=True)
+        else:
+            return False
+        return True
+
+    def _drop_used_standbys(self) -> None:
+        """A crash between link and unlink leaves a file two names. Its frames must not return."""
+        with tolerated(FileNotFoundError):
+            if self._standby_index.stat().st_nlink > 1:  # opening it would drop SQLite's locks
+                self._standby_index.unlink()
+        with tolerated(FileNotFoundError), self._standby_wal.open("rb") as file:
+            if os.fstat(file.fileno()).st_nlink > 1 or any(file.read(_WAL_HEADER_BYTES)):
+                self._standby_wal.unlink()
+
+
+def has_spare(db: Database) -> bool:
+    return bool(db.value("SELECT count(*) FROM reservoir_spare"))
+
+
+def spend_spare(db: Database) -> None:
+    db.execute("DELETE FROM reservoir_spare")
+
+
+def free_within_file(db: Database, pages: int) -> None:
+    """Grow the database until that many of its pages are free. Only once the spare is spent."""
+    db.execute("INSERT INTO reservoir_spare VALUES (zeroblob(?))", (pages * PAGE_BYTES,))
+    spend_spare(db)
+
+
+def size_of(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        return 0
+
+
+def _write_zeros(descriptor: int, size: int) -> None:
+    while size > 0:
+        size -= os.write(descriptor, bytes(min(size, MIB)))

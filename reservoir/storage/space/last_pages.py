@@ -1,0 +1,110 @@
+"""Who may use the last pages of a full disk, so that nothing spends what acknowledging needs.
+
+An acknowledgement frees pages, but only after a claim has taken some for its rows of state. So each
+use of a page stops at a line of its own, and the uses that free nothing stop first:
+
+    the text of an error            is left out
+    a dead letter                   is refused, and its event can still be retried
+    a redrive                       is refused
+    a claim of fresh events         waits until those already tried are settled
+    a draining transaction          is refused
+    any other claim                 takes only from the oldest few events
+    settling                        has what is left
+"""
+
+from pathlib import Path
+
+from reservoir.model import admission
+from reservoir.model.errors import CapacityRefused, StorageFailed
+from reservoir.storage.space.headroom import SPARE_PAGES, free_within_file, has_spare, size_of
+from reservoir.storage.sqlite.database import PAGE_BYTES
+from reservoir.storage.sqlite.faults import translated
+from reservoir.storage.work import STEP_ROWS_WHEN_FULL, Write
+
+# A row of state and its index entries take about 100 bytes; this leaves as much again.
+STATES_PER_PAGE = 20
+# Settling can split a page of an index, so everything else leaves a few.
+_PAGES_LEFT_BY_CLAIMS = 32
+_PAGES_LEFT_BY_TRANSACTIONS = 16
+# Enough for a few claims at once, so that dead letters do not slow the rest down.
+_STATES_KEPT_FOR_CLAIMS = 4 * STEP_ROWS_WHEN_FULL
+_ERROR_BYTES = 80
+
+
+def free_pages(write: Write) -> int:
+    """In the file, in its spare row, and in what the disk would let it grow by."""
+    pages = write.db.pragma("freelist_count") + (SPARE_PAGES if has_spare(write.db) else 0)
+    if write.available is not None and write.ledger.headroom_spent not in admission.UNSEEN:
+        with translated():
+            in_file = size_of(Path(write.db.filename)) // PAGE_BYTES
+        # New pages are in the WAL or in memory, so the disk still counts their room as free.
+        taken = max(write.db.pragma("page_count") - in_file, 0)
+        pages += max((write.available - admission.MARGIN_BYTES) // PAGE_BYTES - taken, 0)
+    return int(pages)
+
+
+def for_states(write: Write) -> int:
+    """How many more events a claim may give a row of state. Negative if it has overdrawn."""
+    return (free_pages(write) - _PAGES_LEFT_BY_CLAIMS) * STATES_PER_PAGE
+
+
+def fresh_must_wait(write: Write) -> bool:
+    """Not for only a few others, or one event that always fails would hold up all the rest."""
+    return for_states(write) <= 0 and _unsettled(write, STEP_ROWS_WHEN_FULL) == STEP_ROWS_WHEN_FULL
+
+
+def is_on_last_pages(write: Write) -> bool:
+    """Then only the oldest few events may change state, since even a row that exists can grow."""
+    return write.is_short and free_pages(write) < _PAGES_LEFT_BY_TRANSACTIONS
+
+
+def fitted_error(write: Write, error: str | None, events: int) -> str | None:
+    """As much of it as there is room to store with each of that many events."""
+    if not error or not write.is_short:
+        return error
+    if for_states(write) - events < _STATES_KEPT_FOR_CLAIMS:
+        return None
+    return error.encode()[:_ERROR_BYTES].decode(errors="ignore")
+
+
+def refuse_dead_letters(write: Write, events: int) -> StorageFailed | None:
+    """A dead letter keeps its row of state, which other unsettled events will give back."""
+    if not write.is_short:
+        return None
+    unsettled = _unsettled(write, events + _STATES_KEPT_FOR_CLAIMS)
+    if max(for_states(write), 0) + max(unsettled - events, 0) >= _STATES_KEPT_FOR_CLAIMS:
+        return None
+    return StorageFailed(
+        "storage_full",
+        "more dead letters would take the room that acknowledging needs; "
+        "retry these events instead, or purge dead letters, or free disk space",
+    )
+
+
+def check_redrive(write: Write, events: int) -> None:
+    """A pending event is in one more index than a dead letter."""
+    if events and write.is_short and for_states(write) < events:
+        raise CapacityRefused(
+            "storage_full", "redriving these would take the room that acknowledging needs"
+        )
+
+
+def check_transaction(write: Write, free_pages_before: int) -> None:
+    """Call before it commits. Zero pages before means that there are none to protect."""
+    if free_pages_before and free_pages(write) < min(
+        free_pages_before, _PAGES_LEFT_BY_TRANSACTIONS
+    ):
+        raise StorageFailed(
+            "storage_full", "this transaction would take the room that acknowledging needs"
+        )
+    # SQLite uses up the file's free pages before it grows. What is left of the room would then be
+    # all on the disk, where another program can take it.
+    kept, db = _PAGES_LEFT_BY_TRANSACTIONS, write.db
+    if free_pages_before >= kept > db.pragma("freelist_count") and not has_spare(db):
+        free_within_file(db, kept)
+
+
+def _unsettled(write: Write, at_most: int) -> int:
+    """How many events have been claimed, and are still pending or replaying."""
+    count = "SELECT count(*) FROM (SELECT 1 FROM reservoir_states WHERE due_at >= 0 LIMIT +?)"
+    return int(write.db.value(count, (at_most,)))

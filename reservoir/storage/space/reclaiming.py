@@ -1,0 +1,173 @@
+"""Moving space between the filesystem, the WAL, the database and the headroom."""
+
+import time
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+from reservoir.model import admission
+from reservoir.model.admission import Shortage
+from reservoir.model.errors import StorageFailed
+from reservoir.model.limits import MIB
+from reservoir.storage.queue import ledger
+from reservoir.storage.space.headroom import (
+    SPARE_PAGES,
+    WAL_BYTES,
+    Headroom,
+    has_spare,
+    size_of,
+    spend_spare,
+)
+from reservoir.storage.sqlite import faults
+from reservoir.storage.sqlite.database import PAGE_BYTES, Database
+from reservoir.storage.sqlite.faults import translated
+from reservoir.storage.work import Write
+
+_TIGHT_BYTES = 16 * MIB
+_STEP_PAGES = 1_024
+_STEP_PAGES_WHEN_FULL = 128  # what a step moves has to fit in the WAL
+_STEP_SECONDS = 0.005
+
+
+def make_room(db: Database, headroom: Headroom, path: Path) -> None:
+    """Before draining on a full disk: free pages in the database, and an empty WAL."""
+    db.size_limit = faults.file_size_limit()
+    while True:
+        _fits(lambda: db.checkpoint(restart=True))
+        _fits(lambda: _free_pages(db, path))
+        if _fits(lambda: db.checkpoint(restart=True)) or not _release(db, headroom):
+            break
+    db.shortage = None  # the ledger has it now
+
+
+def largest_database(path: Path, available: int | None, headroom_spent: int) -> int | None:
+    """How large a commit may leave it, if room is tight.
+
+    Pages that the file cannot take would stay in the WAL, which could then never start over.
+    """
+    if headroom_spent in admission.UNSEEN:
+        available = 0
+    if available is None or available > _TIGHT_BYTES:
+        return None
+    with translated():
+        return size_of(path) + max(available - admission.MARGIN_BYTES, 0)
+
+
+def give_way(db: Database, headroom: Headroom, path: Path) -> bool:
+    had_spare, may_release = has_spare(db), db.shortage is not Shortage.FILE_SIZE
+    make_room(db, headroom, path)
+    return (had_spare and not has_spare(db)) or (may_release and headroom.release())
+
+
+def checkpoint(db: Database, headroom: Headroom, path: Path) -> None:
+    db.size_limit = faults.file_size_limit()
+    if db.shortage or not _fits(lambda: db.checkpoint(restart=size_of(headroom.wal) > WAL_BYTES)):
+        make_room(db, headroom, path)
+
+
+def is_checkpointed(db: Database) -> bool:
+    """Whether all of the WAL could be copied into the database."""
+    try:
+        return db.checkpoint()
+    except StorageFailed as error:
+        if error.reason != "storage_full":
+            raise
+        return False
+
+
+def trim_wal(db: Database, headroom: Headroom) -> None:
+    """Only now and then: cutting it after every large commit would make each sync much dearer."""
+    if size_of(headroom.wal) <= WAL_BYTES or not is_checkpointed(db):
+        return
+    db.pragma("journal_size_limit", WAL_BYTES)
+    try:
+        db.touch()  # the limit is applied by the commit that starts the WAL over
+    finally:
+        db.pragma("journal_size_limit", -1)
+
+
+def restore_headroom(db: Database, headroom: Headroom) -> None:
+    """Make it whole if there is room. Record in the ledger whether it is, and if not, why."""
+    headroom.match_database()
+    spent = ledger.load(db).headroom_spent
+    missing = headroom.missing_bytes(db)
+    shortage = _shortage(db, headroom, missing) if missing else None
+    if spent == (shortage or 0) and (shortage or not missing):
+        return
+    with db.transaction():
+        if not shortage:
+            _fits(lambda: headroom.restore(db))
+        if not db.in_transaction:  # SQLite gave up on the spare row
+            db.begin()
+        if shortage in admission.UNSEEN:
+            spend_spare(db)
+        _record_spent(db, (shortage or Shortage.DISK) if headroom.missing_bytes(db) else 0)
+    _fits(db.checkpoint)
+
+
+def reclaim(write: Write) -> bool:
+    """Give free pages back to the filesystem. Returns whether more could go."""
+    db = write.db
+    if write.ledger.headroom_spent:
+        keep = SPARE_PAGES  # draining lives on these
+    else:
+        keep = 0 if write.under_pressure() else db.pragma("page_count") // 16
+    if (surplus := db.pragma("freelist_count") - keep) <= 0:
+        return False
+    step = min(surplus, _STEP_PAGES_WHEN_FULL if write.under_pressure() else _STEP_PAGES)
+    deadline = time.monotonic() + _STEP_SECONDS
+    with closing(db.execute(f"PRAGMA incremental_vacuum({step})")) as pages:
+        for _ in pages:
+            if time.monotonic() > deadline:
+                break
+    write.changed = True
+    # Not the surplus: a file whose auto_vacuum was switched off would have one for ever.
+    return bool(keep < db.pragma("freelist_count") < keep + surplus)
+
+
+def _free_pages(db: Database, path: Path) -> None:
+    """Spend the spare row, and move what lies beyond the end of the file into its place."""
+    with db.transaction():
+        if has_spare(db):
+            spend_spare(db)
+            _record_spent(db, db.shortage or Shortage.DISK)
+        elif db.shortage:
+            _record_spent(db, db.shortage)
+        if (beyond := db.pragma("page_count") - size_of(path) // PAGE_BYTES) > 0:
+            db.execute(f"PRAGMA incremental_vacuum({beyond})").fetchall()
+
+
+def _release(db: Database, headroom: Headroom) -> bool:
+    """Giving up other files does not let this one pass a limit on its size."""
+    return db.shortage is not Shortage.FILE_SIZE and headroom.release()
+
+
+def _shortage(db: Database, headroom: Headroom, missing_bytes: int) -> Shortage | None:
+    """What stands in the way of restoring the headroom, with a margin for new events."""
+    needed = missing_bytes + admission.MARGIN_BYTES
+    if (available := headroom.disk().available) is not None and available < needed:
+        return Shortage.DISK
+    if db.size_limit is not None:
+        pages = db.pragma("page_count")
+        wanted = pages - db.pragma("freelist_count") + (0 if has_spare(db) else SPARE_PAGES)
+        if max(pages * PAGE_BYTES, wanted * PAGE_BYTES + admission.MARGIN_BYTES) > db.size_limit:
+            return Shortage.FILE_SIZE
+    return headroom.probe(needed)
+
+
+def _record_spent(db: Database, spent: int) -> None:
+    db.execute(
+        "UPDATE reservoir_ledger SET headroom_spent = ?1 WHERE headroom_spent != ?1", (int(spent),)
+    )
+
+
+def _fits(attempt: Callable[[], object]) -> bool:
+    """Whether it ran without meeting a full disk. Any other failure is raised."""
+    try:
+        with translated():
+            attempt()
+    except StorageFailed as error:
+        if error.reason != "storage_full":
+            raise
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""SQLite itself: connections, their errors, the schema, and callers' own SQL."""

@@ -1,0 +1,112 @@
+"""Connections for looking, so that a look never waits for a write, nor a write for a look.
+
+There is no lock here for an interrupt to leave held. Each side changes its own state first and then
+reads the other's, so of a loan and a pause (or a return and a close), at least one sees the other.
+"""
+
+import threading
+import time
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from reservoir.blocks import block
+from reservoir.model.errors import ReservoirClosed
+from reservoir.storage.sqlite.database import Database
+from reservoir.storage.sqlite.faults import translated
+
+_MAX_IDLE = 4
+_POLL_SECONDS = 0.001
+
+
+class _Loan:
+    def __init__(self) -> None:
+        self.thread = threading.get_ident()
+        self.db: Database | None = None
+
+
+class Readers:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._idle: list[Database] = []
+        self._loans: set[_Loan] = set()
+        self._closed = self._paused = False
+
+    @block
+    def lend(self) -> Generator[Database, None, None]:
+        """A connection in a transaction, which sees the file as its first read finds it."""
+        loan = _Loan()
+        try:
+            yield self._begin(loan)
+            self._end(loan)
+        except BaseException:
+            self._end(loan)
+            raise
+
+    def close(self) -> None:
+        """Those on loan are closed as they come back."""
+        self._closed = True
+        self._close_idle(keep=0)
+
+    @contextmanager
+    def paused(self, wait_seconds: float) -> Iterator[None]:
+        """Lend nothing, having waited for what other threads have on loan."""
+        deadline, this_thread = time.monotonic() + wait_seconds, {threading.get_ident()}
+        try:
+            self._paused = True
+            while self._borrowers() - this_thread and time.monotonic() < deadline:
+                time.sleep(_POLL_SECONDS)
+            yield
+        finally:
+            self._paused = False
+
+    def disown(self) -> tuple[list[Database], bool]:
+        """In a forked child: every connection, and whether any was in use."""
+        lent = [loan.db for loan in self._loans if loan.db is not None]
+        found = [*self._idle, *lent]
+        self._idle, self._loans, self._closed, self._paused = [], set(), True, False
+        return found, bool(lent)
+
+    def _begin(self, loan: _Loan) -> Database:
+        self._loans.add(loan)
+        while self._paused:
+            self._loans.discard(loan)
+            # The pause is waiting for this thread's earlier loan, so it must not wait in turn.
+            holds_another = loan.thread in self._borrowers()
+            time.sleep(_POLL_SECONDS)
+            self._loans.add(loan)
+            if holds_another:
+                break
+        if self._closed:
+            raise ReservoirClosed
+        with translated():
+            try:
+                loan.db = self._idle.pop()
+            except IndexError:
+                loan.db = Database(self._path)
+                # Whether the files may go is for the store's own connection to decide.
+                loan.db.leave_files_on_close()
+                loan.db.prepare_to_read()
+            loan.db.execute("BEGIN")
+        return loan.db
+
+    def _end(self, loan: _Loan) -> None:
+        """Can be repeated. In a forked child the loan is the parent's, and is left alone."""
+        if loan not in self._loans:
+            return
+        with translated():
+            # One that never began its transaction may be only half prepared.
+            if (db := loan.db) is not None and db.in_transaction:
+                db.rollback()
+                loan.db = None
+                self._idle.append(db)
+            self._close_idle(keep=0 if self._closed else _MAX_IDLE)
+        self._loans.discard(loan)
+
+    def _borrowers(self) -> set[int]:
+        return {loan.thread for loan in self._loans.copy()}
+
+    def _close_idle(self, keep: int) -> None:
+        with suppress(IndexError):  # another thread took the last one
+            while len(self._idle) > keep:
+                self._idle.pop().close()

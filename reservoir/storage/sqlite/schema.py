@@ -1,0 +1,115 @@
+"""The file's format, as numbered, forward-only steps. A released step is never edited.
+
+An event's row is written once and never updated. It gets a row of state when a consumer first
+touches it; until then it is fresh: pending, with no attempts. So an append writes one table and no
+index. Times named `since` and `due_at` are the reservoir's own (see `clock`).
+"""
+
+from collections.abc import Callable
+
+from reservoir.model.errors import ReservoirError
+from reservoir.storage.sqlite.database import Database
+
+APPLICATION_ID = int.from_bytes(b"RSVR")
+
+_VERSION_1 = """
+CREATE TABLE reservoir_events (
+    seq          INTEGER PRIMARY KEY,
+    commit_id    INTEGER NOT NULL,  -- random, and shared by the events of one commit
+    accepted_at  REAL NOT NULL,     -- Unix time, for people
+    since        REAL NOT NULL,
+    size         INTEGER NOT NULL,
+    key          TEXT,
+    content_type TEXT NOT NULL,
+    headers      TEXT,              -- a JSON object
+    body         BLOB NOT NULL
+) STRICT;
+
+CREATE TABLE reservoir_states (
+    seq      INTEGER PRIMARY KEY,
+    state    INTEGER NOT NULL,  -- 0 pending, 1 replaying, 2 delivered, 3 dead letter
+    size     INTEGER NOT NULL,
+    since    REAL NOT NULL,     -- when it was accepted, redriven, delivered or dead-lettered
+    due_at   REAL,              -- when its lease or delay ends; 0 once it has
+    attempts INTEGER NOT NULL,
+    lapses   INTEGER NOT NULL,
+    token    INTEGER,           -- of the last claim
+    held     INTEGER NOT NULL,  -- whether that claim has yet to settle it
+    error    TEXT,
+    CHECK (state BETWEEN 0 AND 3),
+    CHECK ((due_at IS NOT NULL) = (state < 2)),
+    CHECK (NOT held OR (state < 2 AND token IS NOT NULL)),
+    CHECK (held OR state != 1)
+) STRICT;
+CREATE INDEX reservoir_by_due ON reservoir_states (due_at) WHERE due_at IS NOT NULL;
+CREATE INDEX reservoir_by_state ON reservoir_states (state);
+CREATE INDEX reservoir_by_age ON reservoir_states (state, since);
+
+CREATE TABLE reservoir_keys (
+    first_seq INTEGER PRIMARY KEY,
+    last_seq  INTEGER NOT NULL,
+    name      BLOB NOT NULL UNIQUE,  -- a hash of the key
+    digest    BLOB NOT NULL,         -- a hash of the bodies
+    size      INTEGER NOT NULL,      -- of the first event
+    since     REAL NOT NULL
+) STRICT;
+
+CREATE TABLE reservoir_ledger (
+    id                INTEGER PRIMARY KEY CHECK (id = 1),
+    settings          TEXT NOT NULL,     -- JSON: limits, retention and owner
+    next_seq          INTEGER NOT NULL,
+    fresh_seq         INTEGER NOT NULL,  -- no event below this is fresh
+    pending_rows      INTEGER NOT NULL,  -- replaying included
+    pending_bytes     INTEGER NOT NULL,
+    replaying_rows    INTEGER NOT NULL,
+    replaying_bytes   INTEGER NOT NULL,
+    delivered_rows    INTEGER NOT NULL,
+    delivered_bytes   INTEGER NOT NULL,
+    dead_letter_rows  INTEGER NOT NULL,
+    dead_letter_bytes INTEGER NOT NULL,
+    key_rows          INTEGER NOT NULL,
+    keys_cut_at       REAL,              -- `since` of the last key that the cap removed
+    quota_latch       TEXT,
+    disk_latch        INTEGER NOT NULL,
+    headroom_spent    INTEGER NOT NULL,
+    repairs           INTEGER NOT NULL,
+    time              REAL NOT NULL,     -- the last commit, by three clocks
+    wall_time         REAL NOT NULL,
+    monotonic_time    REAL NOT NULL
+) STRICT;
+
+CREATE TABLE reservoir_spare (pages BLOB NOT NULL) STRICT;
+"""
+
+MIGRATIONS = [_VERSION_1]
+
+
+def version(db: Database) -> int:
+    """The file's format: 0 if it is empty. A foreign or a newer file is an error."""
+    application_id, found, objects = db.row(
+        """SELECT application_id, user_version, (SELECT count(*) FROM sqlite_schema)
+        FROM pragma_application_id, pragma_user_version"""
+    )
+    if (application_id, found, objects) == (0, 0, 0):
+        return 0
+    if application_id != APPLICATION_ID or found < 1:
+        raise ReservoirError("conflict", f"{db.filename} is another program's database")
+    if found > len(MIGRATIONS):
+        raise ReservoirError(
+            "conflict",
+            f"{db.filename} has format {found}, and this release reads up to {len(MIGRATIONS)}; "
+            "upgrade ingress-reservoir",
+        )
+    return int(found)
+
+
+def migrate(db: Database, fill_new: Callable[[], None]) -> None:
+    """Run every missing step in one commit, so that a failure leaves the file as it was."""
+    with db.transaction():
+        found = version(db)  # again: another process may have been first
+        for step in MIGRATIONS[found:]:
+            db.execute(step).fetchall()
+        if found == 0:
+            db.pragma("application_id", APPLICATION_ID)
+            fill_new()
+        db.pragma("user_version", len(MIGRATIONS))
