@@ -8,10 +8,10 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from ars_adapter.db.status import ArsStatus
+from ars_adapter.nouns.tools import TOOLS
 from ars_adapter.server.accounts import Accounts
 from ars_adapter.server.tenant import Tenant
-from ars_adapter.status import ArsStatus
-from ars_adapter.tools import TOOLS
 
 __all__ = ["ArsCollector"]
 

@@ -9,11 +9,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-from ars_adapter import tools
-from ars_adapter.account import OUTBOX_RETENTION, OWNER, Account
 from ars_adapter.alarm import Alarm, AlarmReport
 from ars_adapter.alarm.epochs import ALREADY_USED
-from ars_adapter.errors import Fenced, ObjectsUnreachable
+from ars_adapter.db.account import OUTBOX_RETENTION, OWNER, Account
+from ars_adapter.db.status import ArsStatus, status_of
+from ars_adapter.model.errors import Fenced, ObjectsUnreachable
+from ars_adapter.model.policy import MAX_ROW_BYTES
+from ars_adapter.model.progress import Progress, no_progress
+from ars_adapter.model.settings import ArsSettings, ResidentWindow, check_account
+from ars_adapter.nouns import tools
 from ars_adapter.nouns.board import Board, Workstreams
 from ars_adapter.nouns.driver import DriverFlights, DriverKv
 from ars_adapter.nouns.leases import Leases
@@ -23,11 +27,7 @@ from ars_adapter.nouns.runs import Runs
 from ars_adapter.nouns.sessions import Sessions
 from ars_adapter.objects import Location, open_objects
 from ars_adapter.objects.layout import Layout
-from ars_adapter.policy import MAX_ROW_BYTES
-from ars_adapter.progress import Progress, no_progress
-from ars_adapter.settings import ArsSettings, ResidentWindow, check_account
-from ars_adapter.status import ArsStatus, status_of
-from ars_adapter.verifying import VerifyReport, verify
+from ars_adapter.recovery.verifying import VerifyReport, verify
 from reservoir import Clock, InvalidRequest, Limits, Reservoir, ReservoirClosed, StorageFailed
 
 log = logging.getLogger(__name__)

@@ -21,9 +21,9 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from ars_adapter import ArsStore, ResidentWindow
+from ars_adapter.model.tables import BOARD_ITEMS
 from ars_adapter.objects.directory import DirectoryStore
-from ars_adapter.tables import BOARD_ITEMS
-from ars_adapter.verifying import digests
+from ars_adapter.recovery.verifying import digests
 from benchmarks.measuring import require, timed, verdict
 
 BY = {"actor": "benchmark"}

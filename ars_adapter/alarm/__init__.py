@@ -10,13 +10,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
-from ars_adapter.account import Account
 from ars_adapter.alarm import collection, epochs, expiry, rotation, snapshots
 from ars_adapter.alarm.mirror import Mirror
-from ars_adapter.errors import local_files
-from ars_adapter.policy import alarm_path
-from ars_adapter.progress import Progress
-from ars_adapter.snapshot_index import overdue_seconds
+from ars_adapter.db.account import Account
+from ars_adapter.db.snapshot_index import overdue_seconds
+from ars_adapter.model.errors import local_files
+from ars_adapter.model.policy import alarm_path
+from ars_adapter.model.progress import Progress
 from reservoir import Clock, ReservoirError, StorageFailed
 
 log = logging.getLogger(__name__)

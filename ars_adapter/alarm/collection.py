@@ -4,15 +4,15 @@ Bodies and segments are never removed. A body is shared by every row with the sa
 an older snapshot or a restore elsewhere may refer to one that this store no longer does.
 """
 
-from ars_adapter import meta
-from ars_adapter.account import Account
 from ars_adapter.alarm import epochs
-from ars_adapter.errors import ObjectDamaged
+from ars_adapter.db import meta
+from ars_adapter.db.account import Account
+from ars_adapter.db.snapshot_index import recorded
+from ars_adapter.model.errors import ObjectDamaged
+from ars_adapter.model.progress import Progress
 from ars_adapter.objects.formats import check_table, read_manifest
 from ars_adapter.objects.layout import MANIFEST, SnapshotId
 from ars_adapter.objects.parallel import in_parallel
-from ars_adapter.progress import Progress
-from ars_adapter.snapshot_index import recorded
 
 
 def collect(account: Account, progress: Progress) -> int:

@@ -7,13 +7,13 @@ is outside every later history, and a restore passes over it.
 import logging
 from typing import Any, NoReturn
 
-from ars_adapter.account import Account
 from ars_adapter.alarm.uploads import insist, offer
-from ars_adapter.changes import CHUNK_LINE
-from ars_adapter.errors import Fenced, ObjectDamaged, ObjectMissing, ObjectsUnreachable
+from ars_adapter.db.account import Account
+from ars_adapter.model.changes import CHUNK_LINE
+from ars_adapter.model.errors import Fenced, ObjectDamaged, ObjectMissing, ObjectsUnreachable
+from ars_adapter.model.policy import alarm_path
 from ars_adapter.objects.formats import epoch_object, read_epoch, read_tail
 from ars_adapter.objects.layout import Layout, Tail
-from ars_adapter.policy import alarm_path
 
 log = logging.getLogger(__name__)
 

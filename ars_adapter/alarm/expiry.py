@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from functools import partial
 
-from ars_adapter.account import Account
+from ars_adapter.db.account import Account
+from ars_adapter.db.writing import Write
+from ars_adapter.model.tables import LEASES, RUNS, SESSIONS, Row, Table, select
 from ars_adapter.nouns import leases, runs, sessions
 from ars_adapter.nouns.base import milliseconds
-from ars_adapter.tables import LEASES, RUNS, SESSIONS, Row, Table, select
-from ars_adapter.writing import Write
 
 PROVENANCE = {"actor": "ars-alarm"}
 

@@ -3,16 +3,16 @@
 klappy://canon/constraints/ars-bounded-storage#P4
 """
 
-from ars_adapter import meta
-from ars_adapter.account import Account
 from ars_adapter.alarm import epochs
 from ars_adapter.alarm.uploads import insist, offer
-from ars_adapter.changes import CHUNK_LINE
-from ars_adapter.errors import ObjectDamaged
+from ars_adapter.db import meta
+from ars_adapter.db.account import Account
+from ars_adapter.model.changes import CHUNK_LINE
+from ars_adapter.model.errors import ObjectDamaged
+from ars_adapter.model.progress import Progress
 from ars_adapter.objects.formats import read_tail, sha256, tail_object
 from ars_adapter.objects.layout import Tail
 from ars_adapter.objects.parallel import in_parallel
-from ars_adapter.progress import Progress
 from reservoir import StorageFailed
 
 _BATCH_EVENTS = 5_000

@@ -8,15 +8,14 @@ import math
 from functools import partial
 from typing import NamedTuple
 
-from ars_adapter.account import Account
 from ars_adapter.alarm.expiry import PROVENANCE
 from ars_adapter.alarm.uploads import insist, offer
-from ars_adapter.errors import ObjectDamaged
-from ars_adapter.objects import formats
-from ars_adapter.policy import Digest, Excess, Usage, enforce_retention_bound, excess
-from ars_adapter.progress import Progress
-from ars_adapter.settings import ResidentWindow
-from ars_adapter.tables import (
+from ars_adapter.db.account import Account
+from ars_adapter.model.errors import ObjectDamaged
+from ars_adapter.model.policy import Digest, Excess, Usage, enforce_retention_bound, excess
+from ars_adapter.model.progress import Progress
+from ars_adapter.model.settings import ResidentWindow
+from ars_adapter.model.tables import (
     BLOB_REFS,
     IDEMPOTENCY_KEYS,
     LOG_ENTRIES,
@@ -28,6 +27,7 @@ from ars_adapter.tables import (
     Table,
     scalar,
 )
+from ars_adapter.objects import formats
 from reservoir import Reader
 
 # A reader holds a whole segment, and a run's line also has its seed and its index rows.

@@ -8,18 +8,18 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO
 
-from ars_adapter import meta
-from ars_adapter.account import Account
 from ars_adapter.alarm.mirror import Mirror
 from ars_adapter.alarm.uploads import insist
-from ars_adapter.errors import local_files
+from ars_adapter.db import meta
+from ars_adapter.db.account import Account
+from ars_adapter.db.snapshot_index import record
+from ars_adapter.model.errors import local_files
+from ars_adapter.model.policy import Digest, assert_snapshot_manifest
+from ars_adapter.model.progress import Progress
+from ars_adapter.model.tables import MIRRORED, Table, dump
 from ars_adapter.objects import formats
 from ars_adapter.objects.layout import MANIFEST, SnapshotId
 from ars_adapter.objects.parallel import in_parallel
-from ars_adapter.policy import Digest, assert_snapshot_manifest
-from ars_adapter.progress import Progress
-from ars_adapter.snapshot_index import record
-from ars_adapter.tables import MIRRORED, Table, dump
 from reservoir import Reader
 
 

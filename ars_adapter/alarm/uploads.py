@@ -1,6 +1,6 @@
 """Creating an object in a way that is safe to repeat after any failure."""
 
-from ars_adapter.errors import ObjectMissing, ObjectsUnreachable
+from ars_adapter.model.errors import ObjectMissing, ObjectsUnreachable
 from ars_adapter.objects.layout import Layout
 
 

@@ -5,13 +5,14 @@ from typing import IO, Any
 
 import click
 
-from ars_adapter import legacy, restoring
+from ars_adapter import legacy
 from ars_adapter.cli import options
 from ars_adapter.cli.options import one_account, server_settings
 from ars_adapter.cli.progress import shown_progress
 from ars_adapter.cli.terminal import printable
 from ars_adapter.objects import ObjectStore
 from ars_adapter.objects.layout import Layout
+from ars_adapter.recovery import restoring
 from ars_adapter.server.settings import ServerSettings, database_path
 from ars_adapter.store import ArsStore
 from reservoir import InvalidRequest, ReservoirError

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import click
 
 from ars_adapter.cli.values import COUNT, DURATION, OFF, SIZE, Amount
+from ars_adapter.model.settings import ArsSettings, ResidentWindow, check_account
 from ars_adapter.objects import open_objects
 from ars_adapter.server.settings import ServerSettings
-from ars_adapter.settings import ArsSettings, ResidentWindow, check_account
 from reservoir import Limits
 from reservoir.cli.kit.invocation import without_links
 

@@ -10,7 +10,7 @@ import click
 import rich.console
 import rich.progress
 
-from ars_adapter.progress import Progress
+from ars_adapter.model.progress import Progress
 
 _SECONDS_BETWEEN_LINES = 5.0
 

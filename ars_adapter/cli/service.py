@@ -13,8 +13,8 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 
 from ars_adapter.cli.options import built, server_settings
 from ars_adapter.cli.terminal import log_to_stderr
-from ars_adapter.http import create_app
 from ars_adapter.server.accounts import Accounts
+from ars_adapter.server.http import create_app
 from reservoir.http import Access, listen
 
 log = logging.getLogger(__name__)

@@ -7,14 +7,23 @@ from collections import defaultdict
 from dataclasses import dataclass
 from operator import itemgetter
 
-from ars_adapter.account import Account
+from ars_adapter.db.account import Account
+from ars_adapter.db.writing import Write
 from ars_adapter.legacy.fields import IMPORTER
 from ars_adapter.legacy.state import LegacyState
+from ars_adapter.model.progress import Progress, no_progress
+from ars_adapter.model.tables import (
+    BLOB_REFS,
+    LEASES,
+    LOG_ENTRIES,
+    RUNS,
+    SESSIONS,
+    Row,
+    Table,
+    select,
+)
 from ars_adapter.nouns.base import milliseconds
-from ars_adapter.progress import Progress, no_progress
 from ars_adapter.store import ArsStore
-from ars_adapter.tables import BLOB_REFS, LEASES, LOG_ENTRIES, RUNS, SESSIONS, Row, Table, select
-from ars_adapter.writing import Write
 from reservoir import ReservoirError
 
 # The copy's row in blob_refs never rotates and is mirrored, so it marks even a restored store.

@@ -12,14 +12,14 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from ars_adapter import tables
-from ars_adapter.arguments import Name, Priority, quoted
-from ars_adapter.documents import parse_json
 from ars_adapter.legacy.fields import Fields, fits, records
+from ars_adapter.model import tables
+from ars_adapter.model.arguments import Name, Priority, quoted
+from ars_adapter.model.documents import parse_json
+from ars_adapter.model.tables import Row, Table
+from ars_adapter.model.values import PREVIEW_CHARACTERS, check_value
 from ars_adapter.nouns.runs import summarize
 from ars_adapter.objects.formats import sha256
-from ars_adapter.tables import Row, Table
-from ars_adapter.values import PREVIEW_CHARACTERS, check_value
 from reservoir import InvalidRequest
 
 STATE_NAME = "ars_state_v1"

@@ -8,13 +8,13 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from msgspec import UNSET
 
-from ars_adapter.account import Account
-from ars_adapter.arguments import Signature, quoted
-from ars_adapter.idempotency import Request
-from ars_adapter.policy import current_path
-from ars_adapter.tables import Row, Table, find
-from ars_adapter.values import Reply, present
-from ars_adapter.writing import Write
+from ars_adapter.db.account import Account
+from ars_adapter.db.idempotency import Request
+from ars_adapter.db.writing import Write
+from ars_adapter.model.arguments import Signature, quoted
+from ars_adapter.model.policy import current_path
+from ars_adapter.model.tables import Row, Table, find
+from ars_adapter.model.values import Reply, present
 from reservoir import ReservoirError
 
 P = ParamSpec("P")

@@ -7,11 +7,11 @@ from typing import Any, Unpack
 
 from msgspec import UNSET, UnsetType
 
-from ars_adapter.arguments import Cursor, Limit, Name, WriteOptions
+from ars_adapter.db.writing import Write
+from ars_adapter.model.arguments import Cursor, Limit, Name, WriteOptions
+from ars_adapter.model.tables import DRIVER_FLIGHTS, DRIVER_KV
+from ars_adapter.model.values import Reply
 from ars_adapter.nouns.base import Noun, read_tool, write_tool
-from ars_adapter.tables import DRIVER_FLIGHTS, DRIVER_KV
-from ars_adapter.values import Reply
-from ars_adapter.writing import Write
 
 
 class DriverFlights(Noun):

@@ -5,11 +5,11 @@ klappy://canon/constraints/ars-bounded-storage#P3
 
 from typing import Any, Unpack
 
-from ars_adapter.arguments import Limit, Name, Seq, WriteOptions
+from ars_adapter.db.writing import Write
+from ars_adapter.model.arguments import Limit, Name, Seq, WriteOptions
+from ars_adapter.model.tables import LOG_ENTRIES
+from ars_adapter.model.values import Reply, present
 from ars_adapter.nouns.base import Noun, read_tool, write_tool
-from ars_adapter.tables import LOG_ENTRIES
-from ars_adapter.values import Reply, present
-from ars_adapter.writing import Write
 
 
 class Log(Noun):

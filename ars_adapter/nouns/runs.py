@@ -5,12 +5,12 @@ klappy://canon/constraints/ars-bounded-storage#P2
 
 from typing import Any, Literal, Unpack
 
-from ars_adapter.arguments import Cursor, Limit, Name, Text, WriteOptions, quoted
-from ars_adapter.errors import ObjectsFailed
+from ars_adapter.db.writing import Write
+from ars_adapter.model.arguments import Cursor, Limit, Name, Text, WriteOptions, quoted
+from ars_adapter.model.errors import ObjectsFailed
+from ars_adapter.model.tables import RUNS, SEEDS, SESSIONS, Row, Table
+from ars_adapter.model.values import PREVIEW_CHARACTERS, Reply, field_value, present, to_json
 from ars_adapter.nouns.base import Noun, milliseconds, read_tool, resident, write_tool
-from ars_adapter.tables import RUNS, SEEDS, SESSIONS, Row, Table
-from ars_adapter.values import PREVIEW_CHARACTERS, Reply, field_value, present, to_json
-from ars_adapter.writing import Write
 
 
 class Runs(Noun):

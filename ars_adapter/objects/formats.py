@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from ars_adapter.errors import FormatTooNew, ObjectDamaged
-from ars_adapter.migrations import schema_version
+from ars_adapter.db.migrations import schema_version
+from ars_adapter.model.errors import FormatTooNew, ObjectDamaged
+from ars_adapter.model.policy import Digest
+from ars_adapter.model.tables import Row
 from ars_adapter.objects.layout import MANIFEST, Layout, SnapshotId, Tail
-from ars_adapter.policy import Digest
-from ars_adapter.tables import Row
 
 VERSION = 1
 

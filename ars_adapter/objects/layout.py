@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ars_adapter.model.tables import LOG_ENTRIES, Table
 from ars_adapter.objects import ObjectStore
-from ars_adapter.tables import LOG_ENTRIES, Table
 
 MANIFEST = "manifest.json"
 

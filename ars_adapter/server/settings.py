@@ -4,8 +4,8 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ars_adapter.model.settings import DAY_SECONDS, ArsSettings, ResidentWindow
 from ars_adapter.objects import Location
-from ars_adapter.settings import DAY_SECONDS, ArsSettings, ResidentWindow
 from ars_adapter.store import ArsStore
 from reservoir import Clock, Limits
 

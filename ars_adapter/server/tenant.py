@@ -8,8 +8,8 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, TypeVar
 
+from ars_adapter.db.status import ArsStatus
 from ars_adapter.server.settings import ServerSettings, database_path
-from ars_adapter.status import ArsStatus
 from ars_adapter.store import ArsStore
 from reservoir import ReservoirClosed, ReservoirError
 

@@ -12,9 +12,10 @@ from unittest.mock import patch
 
 import apsw
 
-from ars_adapter import ResidentWindow, restore, tools
-from ars_adapter.policy import MAX_ROW_BYTES
-from ars_adapter.tables import LOCAL
+from ars_adapter import ResidentWindow, restore
+from ars_adapter.model.policy import MAX_ROW_BYTES
+from ars_adapter.model.tables import LOCAL
+from ars_adapter.nouns import tools
 from tests.ars.harness import BY, check_in, every, fill_log, finished_run, query, whole_log
 
 POLICY = "klappy://canon/constraints/ars-bounded-storage"
@@ -222,9 +223,9 @@ def mirror_alarm_only_in_the_imports(package):
     """
     imports = imports_of(package)
     for module, pairs in imports.items():
-        if ("ars_adapter.policy", "alarm_path") in pairs:
+        if ("ars_adapter.model.policy", "alarm_path") in pairs:
             require(module.startswith("ars_adapter.alarm"), "P4", f"{module} may write objects")
-    waiting, reached = ["ars_adapter.tools"], set()
+    waiting, reached = ["ars_adapter.nouns.tools"], set()
     while waiting:
         reached.add(module := waiting.pop())
         for source, name in imports[module]:

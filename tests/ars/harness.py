@@ -6,10 +6,10 @@ from contextlib import closing, contextmanager
 import apsw
 import pytest
 
-from ars_adapter.errors import ObjectsUnreachable
+from ars_adapter.model.errors import ObjectsUnreachable
+from ars_adapter.model.policy import alarm_path
+from ars_adapter.model.tables import MIRRORED
 from ars_adapter.objects import open_objects
-from ars_adapter.policy import alarm_path
-from ars_adapter.tables import MIRRORED
 from reservoir import ReservoirError
 
 BY = {"actor": "test"}

@@ -11,8 +11,8 @@ import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 from yarl import URL
 
-from ars_adapter.http import create_app
 from ars_adapter.server.accounts import Accounts
+from ars_adapter.server.http import create_app
 from ars_adapter.server.settings import ServerSettings
 from reservoir.http import listen
 from tests.ars.harness import BY

@@ -2,11 +2,12 @@
 
 import pytest
 
-from ars_adapter import ResidentWindow, policy
+from ars_adapter import ResidentWindow
 from ars_adapter.alarm import rotation
-from ars_adapter.policy import Digest, Usage
-from ars_adapter.tables import LOG_ENTRIES, MEMBERS, MIRRORED, RUNS, SEEDS
-from ars_adapter.writing import Write
+from ars_adapter.db.writing import Write
+from ars_adapter.model import policy
+from ars_adapter.model.policy import Digest, Usage
+from ars_adapter.model.tables import LOG_ENTRIES, MEMBERS, MIRRORED, RUNS, SEEDS
 from tests.ars.gates import POLICY
 from tests.ars.harness import BY, contents, fill_log, on_both_backends, query, refused
 

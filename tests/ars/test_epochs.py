@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from ars_adapter import ResidentWindow, restore
-from ars_adapter.errors import ObjectsUnreachable
+from ars_adapter.model.errors import ObjectsUnreachable
 from tests.ars.harness import (
     BY,
     DAY,

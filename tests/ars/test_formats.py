@@ -6,9 +6,10 @@ from pathlib import Path
 import apsw
 import pytest
 
-from ars_adapter import migrations, restore
+from ars_adapter import restore
+from ars_adapter.db import migrations
+from ars_adapter.model.tables import LOCAL, MIRRORED
 from ars_adapter.objects import formats
-from ars_adapter.tables import LOCAL, MIRRORED
 from tests.ars.gates import tables_of
 from tests.ars.harness import contents, everything, fill_log, populate, query, refused
 

@@ -7,11 +7,19 @@ from pathlib import Path
 import pytest
 
 import ars_adapter
-from ars_adapter import changes, meta, tools
-from ars_adapter.nouns import board
-from ars_adapter.policy import alarm_path, current_path
-from ars_adapter.tables import BLOB_REFS, BOARD_ITEMS, DRIVER_KV, LOG_ENTRIES, SEGMENTS, select
-from ars_adapter.writing import Write
+from ars_adapter.db import meta
+from ars_adapter.db.writing import Write
+from ars_adapter.model import changes
+from ars_adapter.model.policy import alarm_path, current_path
+from ars_adapter.model.tables import (
+    BLOB_REFS,
+    BOARD_ITEMS,
+    DRIVER_KV,
+    LOG_ENTRIES,
+    SEGMENTS,
+    select,
+)
+from ars_adapter.nouns import board, tools
 from tests.ars import gates
 from tests.ars.harness import query
 
@@ -99,7 +107,7 @@ def test_always_r2_fields(ars, bucket):
     [
         ("ars_adapter.nouns.runs.summarize", str),
         ("ars_adapter.nouns.runs.PREVIEW_CHARACTERS", None),
-        ("ars_adapter.policy.LARGE_LOG_TYPES", ()),
+        ("ars_adapter.model.policy.LARGE_LOG_TYPES", ()),
     ],
 )
 def test_always_r2_fields_fails_on_an_inline_body(ars, bucket, monkeypatch, target, violation):
@@ -167,8 +175,8 @@ def test_mirror_alarm_only_fails_on_a_tool_that_uploads(ars, bucket, in_every_wr
     ("file", "line"),
     [
         ("nouns/runs.py", "from ars_adapter.alarm.uploads import offer"),
-        ("writing.py", "def later():\n    from . import alarm"),
-        ("status.py", "from ars_adapter.policy import alarm_path"),
+        ("db/writing.py", "def later():\n    from .. import alarm"),
+        ("db/status.py", "from ars_adapter.model.policy import alarm_path"),
     ],
 )
 def test_mirror_alarm_only_fails_on_an_import(with_source, file, line):

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from ars_adapter import restore
-from ars_adapter.errors import ObjectsUnreachable
+from ars_adapter.model.errors import ObjectsUnreachable
 from reservoir import CapacityRefused, ReservoirError
 from tests.ars.harness import BY, DAY, check_in, contents, every, populate, whole_log
 from tests.ars.machine import Rig

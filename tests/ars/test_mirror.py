@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ars_adapter import ArsSettings, ResidentWindow, meta
-from ars_adapter.errors import ObjectsUnreachable
+from ars_adapter import ArsSettings, ResidentWindow
+from ars_adapter.db import meta
+from ars_adapter.model.errors import ObjectsUnreachable
 from reservoir import CapacityRefused, Limits
 from tests.ars.harness import (
     BY,

@@ -9,8 +9,8 @@ import json
 import pytest
 
 from ars_adapter import ArsSettings
-from ars_adapter.policy import MAX_ROW_BYTES
-from ars_adapter.tables import MIRRORED
+from ars_adapter.model.policy import MAX_ROW_BYTES
+from ars_adapter.model.tables import MIRRORED
 from reservoir import Limits
 from tests.ars.harness import (
     BY,
@@ -173,7 +173,7 @@ def test_a_write_that_could_never_fit_the_quota_is_not_told_to_retry(open_store)
 
 
 def test_a_page_of_large_values_is_cut_short_and_loses_none(ars, monkeypatch):
-    monkeypatch.setattr("ars_adapter.reading.MAX_PAGE_BYTES", 200 * KIB)
+    monkeypatch.setattr("ars_adapter.db.reading.MAX_PAGE_BYTES", 200 * KIB)
     for n in range(5):
         ars.log.append(type="t", data=LARGE + str(n), provenance=BY)
     assert len(ars.log.read()["entries"]) == 2

@@ -155,7 +155,7 @@ def test_what_is_live_never_rotates(open_store, clock):
 
 @pytest.mark.parametrize("max_scanned_rows", [1, 1000])
 def test_lists_stay_in_order_when_runs_end_out_of_order(open_store, monkeypatch, max_scanned_rows):
-    monkeypatch.setattr("ars_adapter.reading._MAX_SCANNED_ROWS", max_scanned_rows)
+    monkeypatch.setattr("ars_adapter.db.reading._MAX_SCANNED_ROWS", max_scanned_rows)
     ars = open_store(retention=ResidentWindow(max_rows=2))
     ids = [ars.runs.run(prompt="p", provenance=BY)["run_id"] for _ in range(12)]
     for n in (9, 1, 5, 0, 11, 6, 3, 10, 2, 8):

@@ -5,9 +5,9 @@ for the want of one. Deadlines are stored in this time, which is the wall clock 
 so that making up for a pause changes one row instead of every lease.
 """
 
-from ars_adapter import meta
-from ars_adapter.tables import LEASE_CLOCK, Database
-from ars_adapter.writing import Write
+from ars_adapter.db import meta
+from ars_adapter.db.writing import Write
+from ars_adapter.model.tables import LEASE_CLOCK, Database
 from reservoir import Transaction
 
 

@@ -9,15 +9,15 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from ars_adapter import changes
-from ars_adapter.account import OUTBOX_RETENTION, OWNER, prepare_database
-from ars_adapter.errors import ObjectDamaged, local_files
-from ars_adapter.history import Plan, Step
+from ars_adapter.db.account import OUTBOX_RETENTION, OWNER, prepare_database
+from ars_adapter.model import changes
+from ars_adapter.model.errors import ObjectDamaged, local_files
+from ars_adapter.model.progress import Progress
+from ars_adapter.model.tables import MIRRORED
 from ars_adapter.objects.formats import Manifest, decode_rows, read_table, read_tail
 from ars_adapter.objects.layout import MANIFEST, Layout
 from ars_adapter.objects.parallel import in_parallel
-from ars_adapter.progress import Progress
-from ars_adapter.tables import MIRRORED
+from ars_adapter.recovery.history import Plan, Step
 from reservoir import Limits, Reservoir
 
 _BATCH_BYTES = 2 * 1024 * 1024

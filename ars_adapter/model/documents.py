@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from typing import Any
 
-from ars_adapter.arguments import quoted
+from ars_adapter.model.arguments import quoted
 from reservoir import InvalidRequest
 
 _SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
-from ars_adapter.account import Account
-from ars_adapter.arguments import quoted
+from ars_adapter.db.account import Account
+from ars_adapter.model.arguments import quoted
+from ars_adapter.model.values import Reply
 from ars_adapter.nouns.base import Noun, Tool, run
 from ars_adapter.nouns.board import Board, Workstreams
 from ars_adapter.nouns.driver import DriverFlights, DriverKv
@@ -14,7 +15,6 @@ from ars_adapter.nouns.log import Log
 from ars_adapter.nouns.members import Members
 from ars_adapter.nouns.runs import Runs
 from ars_adapter.nouns.sessions import Sessions
-from ars_adapter.values import Reply
 from reservoir import ReservoirError
 
 _NOUNS = (Sessions, Leases, Board, Workstreams, Runs, Log, Members, DriverFlights, DriverKv)

@@ -4,9 +4,9 @@ A released step never changes, and neither do the helpers that spell it. A new s
 tables, indexes and nullable columns, so that rows in older objects still load as they are.
 """
 
-from ars_adapter import meta
-from ars_adapter.errors import FormatTooNew
-from ars_adapter.tables import Database, scalar
+from ars_adapter.db import meta
+from ars_adapter.model.errors import FormatTooNew
+from ars_adapter.model.tables import Database, scalar
 from reservoir import Transaction
 
 

@@ -8,18 +8,18 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from ars_adapter import meta
 from ars_adapter.alarm import epochs
-from ars_adapter.errors import local_files
-from ars_adapter.history import History, Plan
+from ars_adapter.db import meta
+from ars_adapter.db.snapshot_index import record
+from ars_adapter.model.errors import local_files
+from ars_adapter.model.progress import Progress, no_progress
+from ars_adapter.model.settings import check_account
+from ars_adapter.model.tables import MIRRORED, ROTATING, scalar
 from ars_adapter.objects import Location, open_objects
 from ars_adapter.objects.directory import sync_path
 from ars_adapter.objects.layout import Layout
-from ars_adapter.progress import Progress, no_progress
-from ars_adapter.rebuild import rebuilt, scratch_beside
-from ars_adapter.settings import check_account
-from ars_adapter.snapshot_index import record
-from ars_adapter.tables import MIRRORED, ROTATING, scalar
+from ars_adapter.recovery.history import History, Plan
+from ars_adapter.recovery.rebuild import rebuilt, scratch_beside
 from reservoir import Limits, Reader, ReservoirError
 
 log = logging.getLogger(__name__)

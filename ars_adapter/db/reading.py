@@ -9,11 +9,11 @@ from functools import lru_cache
 from operator import itemgetter
 from typing import NamedTuple
 
-from ars_adapter.errors import ObjectDamaged, ObjectsFailed
+from ars_adapter.model.errors import ObjectDamaged, ObjectsFailed
+from ars_adapter.model.tables import RUNS, SEEDS, SEGMENTS, Row, Table, find, select
+from ars_adapter.model.values import Omitted
 from ars_adapter.objects.formats import read_segment, read_verified, sha256
 from ars_adapter.objects.layout import Layout
-from ars_adapter.tables import RUNS, SEEDS, SEGMENTS, Row, Table, find, select
-from ars_adapter.values import Omitted
 from reservoir import Reservoir
 
 MAX_PAGE_BYTES = 16 * 1024 * 1024

@@ -1,9 +1,9 @@
 """`mirror_snapshots`: the full snapshots that this store knows to be sound."""
 
-from ars_adapter import meta
+from ars_adapter.db import meta
+from ars_adapter.model.tables import Database
 from ars_adapter.objects.formats import Manifest
 from ars_adapter.objects.layout import SnapshotId
-from ars_adapter.tables import Database
 from reservoir import Reader, Transaction
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ars_adapter.tables import Database
+from ars_adapter.model.tables import Database
 from reservoir import Transaction
 
 

@@ -3,10 +3,10 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ars_adapter import meta
-from ars_adapter.account import Account
-from ars_adapter.snapshot_index import overdue_seconds, recorded
-from ars_adapter.tables import ROTATING
+from ars_adapter.db import meta
+from ars_adapter.db.account import Account
+from ars_adapter.db.snapshot_index import overdue_seconds, recorded
+from ars_adapter.model.tables import ROTATING
 from reservoir import Snapshot
 
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from ars_adapter.tables import LEASES, RUNS, SESSIONS, Row, Table
+from ars_adapter.model.tables import LEASES, RUNS, SESSIONS, Row, Table
 from reservoir import InvalidRequest
 
 Reply = dict[str, Any]

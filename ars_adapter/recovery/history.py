@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
-from ars_adapter.errors import ObjectDamaged, ObjectMissing
+from ars_adapter.model.errors import ObjectDamaged, ObjectMissing
 from ars_adapter.objects.formats import Manifest, read_epoch, read_manifest
 from ars_adapter.objects.layout import MANIFEST, Layout, SnapshotId, Tail
 from reservoir import ReservoirError

@@ -10,11 +10,11 @@ from aiohttp import web
 from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import generate_latest
 
-from ars_adapter.documents import parse_json
-from ars_adapter.errors import ObjectsFailed
 from ars_adapter.metrics import ServerMetrics
+from ars_adapter.model.documents import parse_json
+from ars_adapter.model.errors import ObjectsFailed
+from ars_adapter.nouns.tools import TOOLS
 from ars_adapter.server.accounts import Accounts
-from ars_adapter.tools import TOOLS
 from reservoir import ReservoirError
 from reservoir.http import Access, Gate, HttpSettings, Route, problem_reply
 

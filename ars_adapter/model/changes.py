@@ -10,7 +10,7 @@ from typing import Literal
 
 import msgspec
 
-from ars_adapter.tables import BLOB_REFS, LOG_ENTRIES, MIRRORED, Row, Table
+from ars_adapter.model.tables import BLOB_REFS, LOG_ENTRIES, MIRRORED, Row, Table
 from reservoir import Transaction
 
 _ROWS_PER_STATEMENT = 100

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from ars_adapter.errors import PolicyViolation
-from ars_adapter.settings import ResidentWindow
-from ars_adapter.tables import LOG_ENTRIES, MIRRORED, Row, Table
+from ars_adapter.model.errors import PolicyViolation
+from ars_adapter.model.settings import ResidentWindow
+from ars_adapter.model.tables import LOG_ENTRIES, MIRRORED, Row, Table
 
 P1, P2, P3, P4, P5 = (
     f"klappy://canon/constraints/ars-bounded-storage#P{number}" for number in range(1, 6)

@@ -6,15 +6,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ars_adapter import meta
-from ars_adapter.errors import Fenced
-from ars_adapter.lease_clock import LeaseClock
-from ars_adapter.migrations import migrate, schema_version, stored_version
+from ars_adapter.db import meta
+from ars_adapter.db.lease_clock import LeaseClock
+from ars_adapter.db.migrations import migrate, schema_version, stored_version
+from ars_adapter.db.reading import Records
+from ars_adapter.db.writing import Write
+from ars_adapter.model.errors import Fenced
+from ars_adapter.model.settings import ArsSettings, ResidentWindow
+from ars_adapter.model.tables import scalar
 from ars_adapter.objects.layout import Layout
-from ars_adapter.reading import Records
-from ars_adapter.settings import ArsSettings, ResidentWindow
-from ars_adapter.tables import scalar
-from ars_adapter.writing import Write
 from reservoir import CapacityRefused, Clock, Reservoir, ReservoirError, Retention, StorageFailed
 
 OWNER = "ars"

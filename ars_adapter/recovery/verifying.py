@@ -7,19 +7,19 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from ars_adapter import meta
-from ars_adapter.account import Account
 from ars_adapter.alarm import Alarm
-from ars_adapter.errors import Fenced, ObjectDamaged, ObjectMissing
-from ars_adapter.history import History
+from ars_adapter.db import meta
+from ars_adapter.db.account import Account
+from ars_adapter.db.snapshot_index import recorded
+from ars_adapter.model.errors import Fenced, ObjectDamaged, ObjectMissing
+from ars_adapter.model.policy import Digest
+from ars_adapter.model.progress import Progress
+from ars_adapter.model.tables import BLOB_REFS, MIRRORED, SEGMENTS, Row, dump, select
 from ars_adapter.objects import formats
 from ars_adapter.objects.layout import MANIFEST, SnapshotId
 from ars_adapter.objects.parallel import in_parallel
-from ars_adapter.policy import Digest
-from ars_adapter.progress import Progress
-from ars_adapter.rebuild import rebuilt, scratch_beside
-from ars_adapter.snapshot_index import recorded
-from ars_adapter.tables import BLOB_REFS, MIRRORED, SEGMENTS, Row, dump, select
+from ars_adapter.recovery.history import History
+from ars_adapter.recovery.rebuild import rebuilt, scratch_beside
 from reservoir import Reader, ReservoirError
 
 _MAX_PROBLEMS = 1000

@@ -1,0 +1,1 @@
+"""Values and rules. Nothing here does any I/O."""
