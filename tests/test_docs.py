@@ -94,7 +94,9 @@ def test_every_link_leads_somewhere(page):
 
 
 def test_every_test_that_a_guarantee_cites_exists():
-    cited = re.findall(r"`(\w+/test_\w+\.py)`:\s((?:`\w+`(?:, )?)+)", PAGES["docs/guarantees.md"])
+    cited = re.findall(
+        r"`([\w/]+/test_\w+\.py)`:\s((?:`\w+`(?:, )?)+)", PAGES["docs/guarantees.md"]
+    )
     assert len(cited) == PAGES["docs/guarantees.md"].count(".py`:")
     for file, names in cited:
         for name in re.findall(r"\w+", names):

@@ -9,8 +9,8 @@ import apsw
 import pytest
 
 from reservoir import Limits, Reservoir, ReservoirError, StorageFailed
-from tests.core.checks import refused
 from tests.faults.contents import drain, fill_all_four_states, recounted, summary, verified
+from tests.support.checks import refused
 from tests.support.server import wait_for
 
 # A file as format 1 wrote it, with events in all four states. It stands for users' files, so it
