@@ -43,6 +43,6 @@ def test_prometheus_answers_every_query_about_a_live_ars_server(tmp_path):
         assert server.call("board_get").status == 400
 
         check_metrics(server.get("/metrics").body)
+        wait_for(lambda: prometheus.values("ars_mirror_watermark >= 10"), "the watermark")
         check_dashboard(prometheus, "ars")
         check_rules(prometheus)
-        wait_for(lambda: prometheus.values("ars_mirror_watermark >= 10"), "the watermark")

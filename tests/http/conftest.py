@@ -1,5 +1,6 @@
 import itertools
 import logging
+import subprocess
 from contextlib import AsyncExitStack
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from reservoir import AsyncReservoir, Limits
 from reservoir.http import HttpSettings, create_app, listen
 from tests.http.client import Client
+from tests.support import program
 
 
 @pytest.fixture
@@ -43,6 +45,16 @@ def serve(stack, open_buffer):
 @pytest.fixture
 async def server(serve):
     return await serve()
+
+
+@pytest.fixture
+def certificate(tmp_path):
+    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+    options = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    names = ["-addext", "subjectAltName=IP:127.0.0.1"]
+    command = [program("openssl"), *options.split(), *names, "-out", cert, "-keyout", key]
+    subprocess.run(command, check=True, capture_output=True)
+    return cert, key
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,6 @@
 
 import logging
 import ssl
-import subprocess
 
 import aiohttp
 import pytest
@@ -10,7 +9,6 @@ import pytest
 from reservoir import InvalidRequest
 from reservoir.http import Access, HttpSettings, create_app, listen
 from reservoir.http import server as listening
-from tests.support import program
 
 TOKENS = {"ingest": "in-7f3a", "consume": "out-91c2", "operate": "op-55d0"}
 ALL = Access(**{f"{role}_token": token for role, token in TOKENS.items()})
@@ -180,16 +178,6 @@ async def test_protection_or_asking_by_name_allows_more(
     monkeypatch.setattr(listening, "_is_loopback", lambda address: False)
     async with listen(create_app(await open_buffer(), settings), port=0):
         assert ("anyone who can reach" in caplog.text) == warns
-
-
-@pytest.fixture
-def certificate(tmp_path):
-    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
-    options = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
-    names = ["-addext", "subjectAltName=IP:127.0.0.1"]
-    command = [program("openssl"), *options.split(), *names, "-out", cert, "-keyout", key]
-    subprocess.run(command, check=True, capture_output=True)
-    return cert, key
 
 
 async def test_tls_is_served_from_a_certificate_and_key(open_buffer, certificate):
