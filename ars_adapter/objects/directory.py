@@ -1,7 +1,6 @@
 """Objects as files: each is synced before it has its name, and its name before we say so."""
 
 import errno
-import fcntl
 import os
 import shutil
 import tempfile
@@ -13,26 +12,11 @@ from typing import IO
 
 from ars_adapter.model.errors import ObjectMissing, ObjectsUnreachable
 from ars_adapter.model.policy import assert_mirror_off_path
+from reservoir import files
 
 _PIECE_BYTES = 1024 * 1024
 _INCOMING = ".incoming"
 _ABANDONED_SECONDS = 86_400
-
-
-def sync(descriptor: int) -> None:
-    # On macOS, fsync leaves the data in the drive's cache.
-    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
-        fcntl.fcntl(descriptor, full_sync)
-    else:
-        os.fsync(descriptor)
-
-
-def sync_path(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        sync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 class DirectoryStore:
@@ -65,14 +49,14 @@ class DirectoryStore:
                 else:
                     shutil.copyfileobj(data, file)
                 file.flush()
-                sync(file.fileno())
+                files.sync(file.fileno())
                 try:
                     os.link(file.name, target)  # Unlike a rename, this never replaces.
                     created = True
                 except FileExistsError:
                     created = False
             # Also when it existed: whoever made it may have died before this sync.
-            sync_path(target.parent)
+            files.sync_path(target.parent)
         return created
 
     def delete(self, key: str) -> None:
@@ -89,7 +73,7 @@ class DirectoryStore:
         try:
             if not self._root.is_dir():
                 self._root.mkdir(parents=True, exist_ok=True)
-                sync_path(self._root.parent)
+                files.sync_path(self._root.parent)
         except OSError as error:
             raise ObjectsUnreachable(str(self._root), error.strerror or str(error)) from error
 
@@ -111,7 +95,7 @@ class DirectoryStore:
         if folder != self._root and not folder.is_dir():
             self._make_folder(folder.parent)
             folder.mkdir(exist_ok=True)
-            sync_path(folder.parent)
+            files.sync_path(folder.parent)
 
     def _sweep_incoming(self) -> None:
         """Remove what a killed process left half written."""

@@ -16,15 +16,13 @@ from ars_adapter.model.progress import Progress, no_progress
 from ars_adapter.model.settings import check_account
 from ars_adapter.model.tables import MIRRORED, ROTATING, scalar
 from ars_adapter.objects import Location, open_objects
-from ars_adapter.objects.directory import sync_path
 from ars_adapter.objects.layout import Layout
 from ars_adapter.recovery.history import History, Plan
 from ars_adapter.recovery.rebuild import rebuilt, scratch_beside
 from reservoir import Limits, Reader, ReservoirError
+from reservoir.files import Sidecars, sync_path
 
 log = logging.getLogger(__name__)
-
-_COMPANIONS = ("-shm", "-journal", "-headroom", "-headroom-wal", "-headroom-shm", "-peers")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +70,7 @@ def restore(
         missing = _absent(layout, referenced, progress)
         _require_free(target)
         _take_over(layout, plan, store_id)
-        _clear_companions(target, epoch)
+        _clear_sidecars(target, epoch)
         os.link(whole, target)  # Unlike a rename, this never replaces.
         sync_path(target.parent)
     return RestoreReport(
@@ -115,13 +113,14 @@ def _take_over(objects: Layout, plan: Plan, store_id: str) -> None:
         raise ReservoirError("conflict", "another restore of the account finished first")
 
 
-def _clear_companions(target: Path, epoch: int) -> None:
+def _clear_sidecars(target: Path, epoch: int) -> None:
     """SQLite would replay an old -wal into the new database, and so corrupt it."""
-    wal, aside = Path(f"{target}-wal"), Path(f"{target}-wal-before-epoch-{epoch}")
+    wal, *others = Sidecars.of(target)
+    aside = Path(f"{wal}-before-epoch-{epoch}")
     if wal.exists():
         # If its database was moved without it, it has the only copy of the last commits.
         wal.rename(aside)
         log.warning("the old database's %s was still there, and is now %s", wal.name, aside.name)
-    for suffix in _COMPANIONS:
-        Path(f"{target}{suffix}").unlink(missing_ok=True)
+    for path in others:
+        path.unlink(missing_ok=True)
     sync_path(target.parent)

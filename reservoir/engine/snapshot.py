@@ -2,11 +2,11 @@
 
 from reservoir.engine.health import Health
 from reservoir.engine.tally import Tally
+from reservoir.files import size_of
 from reservoir.model import admission
 from reservoir.model.limits import resume_bytes
 from reservoir.model.snapshot import Snapshot
 from reservoir.storage.queue import backlog, keys
-from reservoir.storage.space.headroom import size_of
 from reservoir.storage.store import Store
 from reservoir.storage.work import View
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import apsw
 
+from reservoir.files import Sidecars, sync_path
 from reservoir.model.errors import ReservoirError
 from reservoir.storage.queue import ledger
 from reservoir.storage.sqlite import permissions
@@ -43,22 +44,14 @@ def backup(view: View, destination: Path) -> None:
             with copy.backup("main", view.db, "main") as progress:
                 progress.step()
         permissions.match(Path(view.db.filename), draft)
-        _sync(draft)
+        sync_path(draft)
         _require_free(destination)
         draft.rename(destination)
-    _sync(destination.parent)
+    sync_path(destination.parent)
 
 
 def _require_free(destination: Path) -> None:
     # SQLite would replay another database's WAL into the copy.
-    for path in (destination, Path(f"{destination}-wal")):
+    for path in (destination, Sidecars.of(destination).wal):
         if os.path.lexists(path):
             raise ReservoirError("conflict", f"{path} exists, and a backup never overwrites")
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

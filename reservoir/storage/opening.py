@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from reservoir.files import size_of
 from reservoir.model import admission
 from reservoir.model.admission import Shortage
 from reservoir.model.errors import InvalidRequest, ReservoirError, StorageFailed
@@ -13,7 +14,7 @@ from reservoir.model.limits import MAX_INTEGER, Limits, Retention, Settings, che
 from reservoir.storage import clock
 from reservoir.storage.clock import Clock
 from reservoir.storage.queue import ledger
-from reservoir.storage.space.headroom import WAL_BYTES, Headroom, size_of
+from reservoir.storage.space.headroom import WAL_BYTES, Headroom
 from reservoir.storage.sqlite import schema
 from reservoir.storage.sqlite.database import BUSY_SECONDS, PAGE_BYTES, Database, Durability
 from reservoir.storage.sqlite.faults import translated

@@ -302,19 +302,17 @@ def noun_conformance(ars):
 
 
 def private_imports(package):
-    """What the adapter takes from the core beyond its public names."""
+    """What the adapter takes from the core beyond its public names and the shared plumbing."""
     public = {
         name: set(importlib.import_module(name).__all__)
-        for name in (
-            "reservoir",
-            "reservoir.http",
-            "reservoir.cli.kit.invocation",
-            "reservoir.metrics",
-        )
+        for name in ("reservoir", "reservoir.http", "reservoir.metrics")
     }
+    plumbing = ("reservoir.cli.kit", "reservoir.files", "reservoir.model.json_text")
     return sorted(
         f"{module}: {source}.{name}"
         for module, pairs in imports_of(package).items()
         for source, name in pairs
-        if source.split(".")[0] == "reservoir" and name not in public.get(source, ())
+        if source.split(".")[0] == "reservoir"
+        and name not in public.get(source, ())
+        and not f"{source}.{name}".startswith(plumbing)
     )

@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 import psutil
 
+from reservoir.files import Sidecars, size_of
 from reservoir.model.admission import Shortage
 from reservoir.model.limits import MIB
 from reservoir.storage.sqlite import faults, permissions
@@ -43,18 +44,14 @@ class Disk(NamedTuple):
 class Headroom:
     def __init__(self, path: Path) -> None:
         self._database = path
-        self.wal = Path(f"{path}-wal")
-        self._ballast = Path(f"{path}-headroom")
-        self._standby_wal = Path(f"{path}-headroom-wal")
-        self._index = Path(f"{path}-shm")
-        self._standby_index = Path(f"{path}-headroom-shm")
-        self._probe = Path(f"{path}-headroom-probe")
+        self._files = files = Sidecars.of(path)
+        self.wal = files.wal
         self._folder = str(path.parent)
         self._sizes = {
             self.wal: WAL_BYTES,
-            self._standby_wal: WAL_BYTES,
-            self._standby_index: _INDEX_BYTES,
-            self._ballast: BALLAST_BYTES,
+            files.headroom_wal: WAL_BYTES,
+            files.headroom_shm: _INDEX_BYTES,
+            files.headroom: BALLAST_BYTES,
         }
 
     def disk(self) -> Disk:
@@ -75,9 +72,11 @@ class Headroom:
             with ExitStack() as stack:
                 # In parts, so that no file passes a limit on its size.
                 for start in range(0, size, BALLAST_BYTES):
-                    descriptor = permissions.open_like(self._database, self._probe, os.O_WRONLY)
+                    descriptor = permissions.open_like(
+                        self._database, self._files.headroom_probe, os.O_WRONLY
+                    )
                     stack.callback(os.close, descriptor)
-                    self._probe.unlink(missing_ok=True)
+                    self._files.headroom_probe.unlink(missing_ok=True)
                     _write_zeros(descriptor, min(size - start, BALLAST_BYTES))
         except OSError as error:
             if is_callers_own(error):
@@ -91,18 +90,18 @@ class Headroom:
 
     def match_database(self) -> None:
         """Its mode or owner may have changed since these files were made."""
-        for path in (*self._sizes, self._index, Path(f"{self._database}-peers")):
+        for path in (*self._sizes, self._files.shm, self._files.peers):
             permissions.match(self._database, path)
 
     def exists(self) -> bool:
-        return self._ballast.exists()
+        return self._files.headroom.exists()
 
     def lacks_standbys(self) -> bool:
-        standbys = (self._standby_wal, self._standby_index)
+        standbys = (self._files.headroom_wal, self._files.headroom_shm)
         return self.exists() and any(size_of(path) < self._sizes[path] for path in standbys)
 
     def discard(self) -> None:
-        for path in (self._ballast, self._standby_wal, self._standby_index):
+        for path in (self._files.headroom, self._files.headroom_wal, self._files.headroom_shm):
             path.unlink(missing_ok=True)
 
     def missing_bytes(self, db: Database) -> int:
@@ -125,7 +124,10 @@ class Headroom:
 
     def install_standbys(self) -> None:
         """Call before connecting. A link never replaces a file that exists, as a rename would."""
-        for standby, name in ((self._standby_wal, self.wal), (self._standby_index, self._index)):
+        for standby, name in (
+            (self._files.headroom_wal, self.wal),
+            (self._files.headroom_shm, self._files.shm),
+        ):
             # Without it, opening goes on to `release`, and reports its own failure if need be.
             with tolerated():
                 self._drop_used_standbys()
@@ -137,16 +139,16 @@ class Headroom:
                         raise
                     # On tmpfs even a link takes an inode. The WAL borrows the one of the
                     # standby index, and then SQLite has it for an index of its own.
-                    self._standby_index.unlink()
+                    self._files.headroom_shm.unlink()
                     os.link(standby, name)
                 standby.unlink()
 
     def release(self) -> bool:
         """Give some space back to the filesystem. Returns False if none is left to give."""
-        if size := size_of(self._ballast):
-            os.truncate(self._ballast, max(size - _SLICE_BYTES, 0))
-        elif self._standby_wal.exists():
-            self._standby_wal.unlink(missing_ok=True)
+        if size := size_of(self._files.headroom):
+            os.truncate(self._files.headroom, max(size - _SLICE_BYTES, 0))
+        elif self._files.headroom_wal.exists():
+            self._files.headroom_wal.unlink(missing_ok=True)
         else:
             return False
         return True
@@ -154,11 +156,11 @@ class Headroom:
     def _drop_used_standbys(self) -> None:
         """A crash between link and unlink leaves a file two names. Its frames must not return."""
         with tolerated(FileNotFoundError):
-            if self._standby_index.stat().st_nlink > 1:  # opening it would drop SQLite's locks
-                self._standby_index.unlink()
-        with tolerated(FileNotFoundError), self._standby_wal.open("rb") as file:
+            if self._files.headroom_shm.stat().st_nlink > 1:  # opening it would drop SQLite's locks
+                self._files.headroom_shm.unlink()
+        with tolerated(FileNotFoundError), self._files.headroom_wal.open("rb") as file:
             if os.fstat(file.fileno()).st_nlink > 1 or any(file.read(_WAL_HEADER_BYTES)):
-                self._standby_wal.unlink()
+                self._files.headroom_wal.unlink()
 
 
 def has_spare(db: Database) -> bool:
@@ -173,13 +175,6 @@ def free_within_file(db: Database, pages: int) -> None:
     """Grow the database until that many of its pages are free. Only once the spare is spent."""
     db.execute("INSERT INTO reservoir_spare VALUES (zeroblob(?))", (pages * PAGE_BYTES,))
     spend_spare(db)
-
-
-def size_of(path: Path) -> int:
-    try:
-        return path.stat().st_size
-    except FileNotFoundError:
-        return 0
 
 
 def _write_zeros(descriptor: int, size: int) -> None:

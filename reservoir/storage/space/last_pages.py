@@ -14,9 +14,10 @@ use of a page stops at a line of its own, and the uses that free nothing stop fi
 
 from pathlib import Path
 
+from reservoir.files import size_of
 from reservoir.model import admission
 from reservoir.model.errors import CapacityRefused, StorageFailed
-from reservoir.storage.space.headroom import SPARE_PAGES, free_within_file, has_spare, size_of
+from reservoir.storage.space.headroom import SPARE_PAGES, free_within_file, has_spare
 from reservoir.storage.sqlite.database import PAGE_BYTES
 from reservoir.storage.sqlite.faults import translated
 from reservoir.storage.work import STEP_ROWS_WHEN_FULL, Write

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
+from reservoir.files import size_of
 from reservoir.model import admission
 from reservoir.model.admission import Shortage
 from reservoir.model.errors import StorageFailed
@@ -15,7 +16,6 @@ from reservoir.storage.space.headroom import (
     WAL_BYTES,
     Headroom,
     has_spare,
-    size_of,
     spend_spare,
 )
 from reservoir.storage.sqlite import faults

@@ -17,6 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 from struct import Struct
 
+from reservoir.files import Sidecars
 from reservoir.model.errors import STORAGE_REASONS, StorageFailed
 from reservoir.storage.sqlite.faults import translated
 from reservoir.storage.sqlite.permissions import open_like
@@ -42,7 +43,7 @@ class Peers:
     def __init__(self, database: Path) -> None:
         self._database = database
         self._memory: bytearray | mmap.mmap = bytearray(_BYTES)
-        self._path = Path(f"{database}-peers")
+        self._path = Sidecars.of(database).peers
         self._inode: int | None = None
         self._place = 0
         self._waiting_since = self._place_kept_until = 0.0

@@ -113,7 +113,7 @@ def test_a_file_is_synced_before_it_has_its_name_and_its_folder_after(store, loc
         is_folder = stat.S_ISDIR(os.fstat(descriptor).st_mode)
         synced.append(("folder" if is_folder else "file", (location / "a/key").exists()))
 
-    monkeypatch.setattr("ars_adapter.objects.directory.sync", note)
+    monkeypatch.setattr("reservoir.files.sync", note)
     store.create("a/key", b"data")
     assert synced == [("file", False), ("folder", True)]
 
@@ -124,7 +124,7 @@ def test_a_failed_sync_leaves_no_object(store, location, monkeypatch):
     def fail(descriptor):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("ars_adapter.objects.directory.sync", fail)
+    monkeypatch.setattr("reservoir.files.sync", fail)
     with pytest.raises(ObjectsUnreachable, match="No space left"):
         store.create("a/key", b"data")
     assert [path.name for path in location.rglob("*") if path.is_file()] == ["earlier"]

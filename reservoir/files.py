@@ -1,0 +1,47 @@
+"""Plain file operations, and the names of a reservoir's files. The ARS adapter uses them too."""
+
+import fcntl
+import os
+from pathlib import Path
+from typing import NamedTuple, Self
+
+
+class Sidecars(NamedTuple):
+    """The files that may lie beside a database. The first three are SQLite's."""
+
+    wal: Path
+    shm: Path
+    journal: Path
+    peers: Path
+    headroom: Path
+    headroom_wal: Path
+    headroom_shm: Path
+    headroom_probe: Path
+
+    @classmethod
+    def of(cls, database: Path) -> Self:
+        """Each is named after its field: `headroom_wal` is x.db-headroom-wal."""
+        return cls(*(Path(f"{database}-{name.replace('_', '-')}") for name in cls._fields))
+
+
+def size_of(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        return 0
+
+
+def sync(descriptor: int) -> None:
+    # On macOS, fsync leaves the data in the drive's cache.
+    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
+        fcntl.fcntl(descriptor, full_sync)
+    else:
+        os.fsync(descriptor)
+
+
+def sync_path(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        sync(descriptor)
+    finally:
+        os.close(descriptor)
