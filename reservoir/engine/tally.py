@@ -1,10 +1,9 @@
 """What this process has counted since it opened the file."""
 
-from bisect import bisect_left
-from itertools import accumulate
 from typing import Any
 
 from reservoir.model.errors import REFUSAL_REASONS, STORAGE_REASONS, ReservoirError, StorageFailed
+from reservoir.model.histogram import Histogram
 from reservoir.storage.work import Write
 
 _COMMIT_BOUNDS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0)
@@ -17,17 +16,14 @@ class Tally:
         self._accepted = self._duplicates = self._acknowledged = 0
         self._refusals = dict.fromkeys(REFUSAL_REASONS, 0)
         self._storage_failures = dict.fromkeys(STORAGE_REASONS, 0)
-        self._commit_seconds = 0.0
-        self._commits = [0] * (len(_COMMIT_BOUNDS) + 1)
+        self._commit_seconds = Histogram(_COMMIT_BOUNDS)
 
     def committed(self, write: Write) -> None:
         self._accepted += write.accepted
         self._duplicates += write.duplicates
         self._acknowledged += write.acknowledged
         if write.changed:
-            seconds = write.db.commit_seconds
-            self._commit_seconds += seconds
-            self._commits[bisect_left(_COMMIT_BOUNDS, seconds)] += 1
+            self._commit_seconds.observe(write.db.commit_seconds)
 
     def refused(self, error: ReservoirError) -> None:
         """An append's caller is about to hear this."""
@@ -39,13 +35,12 @@ class Tally:
 
     def figures(self) -> dict[str, Any]:
         """The snapshot's fields."""
-        bounds = (*map(str, _COMMIT_BOUNDS), "+Inf")
         return {
             "events_accepted": self._accepted,
             "events_duplicate": self._duplicates,
             "events_acknowledged": self._acknowledged,
             "refusals": dict(self._refusals),
             "storage_failures": dict(self._storage_failures),
-            "commit_seconds_sum": self._commit_seconds,
-            "commit_seconds_buckets": dict(zip(bounds, accumulate(self._commits), strict=True)),
+            "commit_seconds_sum": self._commit_seconds.sum,
+            "commit_seconds_buckets": self._commit_seconds.buckets(),
         }
