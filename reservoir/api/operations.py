@@ -7,9 +7,9 @@ from functools import partial
 from reservoir.model.errors import InvalidRequest
 from reservoir.model.events import Event, Lease
 from reservoir.model.limits import MAX_INTEGER, checked_integer, checked_seconds
+from reservoir.storage.context import View, Write
 from reservoir.storage.queue import backlog, claims
 from reservoir.storage.queue.claims import Settling
-from reservoir.storage.work import View, Write
 
 Claimed = Iterable[Event | Lease]
 

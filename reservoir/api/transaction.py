@@ -9,16 +9,16 @@ import apsw
 
 from reservoir.api import operations
 from reservoir.api.operations import Claimed
-from reservoir.blocks import block
 from reservoir.engine.engine import Engine
+from reservoir.interrupts import block
 from reservoir.model import admission, batches
 from reservoir.model.batches import Batch
 from reservoir.model.errors import InvalidRequest, ReservoirError, StorageFailed
 from reservoir.model.events import Receipt
+from reservoir.storage.context import View, Write
 from reservoir.storage.queue import ingest
 from reservoir.storage.space import last_pages
 from reservoir.storage.sqlite.callers_sql import Params, Rows
-from reservoir.storage.work import View, Write
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from reservoir import CapacityRefused, Event
-from reservoir.api.redriving import why_left
+from reservoir.api.dead_letters import why_left
 from reservoir.cli.command import Command, open_to_look, open_to_mend
 from reservoir.cli.kit.terminal import Failure, counted, printable, size_text
 from reservoir.cli.kit.values import COUNT

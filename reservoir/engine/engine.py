@@ -8,14 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from reservoir.blocks import block
 from reservoir.engine import forks, snapshot
-from reservoir.engine.health import Health
 from reservoir.engine.maintenance import Maintenance
+from reservoir.engine.posture import Health
 from reservoir.engine.tally import Tally
 from reservoir.engine.turn import GroupCommit
 from reservoir.engine.waiting import Listeners
 from reservoir.engine.writer import Request, Writer, result
+from reservoir.interrupts import block
 from reservoir.model.errors import (
     CapacityRefused,
     InvalidRequest,
@@ -25,13 +25,13 @@ from reservoir.model.errors import (
 )
 from reservoir.model.limits import Limits
 from reservoir.model.snapshot import Snapshot
-from reservoir.storage import inspection
+from reservoir.storage import check
+from reservoir.storage.context import View
 from reservoir.storage.opening import Options
 from reservoir.storage.queue import dead_letters
 from reservoir.storage.sqlite.database import BUSY_SECONDS
 from reservoir.storage.sqlite.faults import translated
 from reservoir.storage.store import Store
-from reservoir.storage.work import View
 
 T = TypeVar("T")
 
@@ -120,12 +120,12 @@ class Engine:
         return int(self.perform(lambda write: dead_letters.purge(write, seqs)))
 
     def check(self) -> list[str]:
-        return self.look(inspection.check)
+        return self.look(check.check)
 
     def backup(self, destination: str | os.PathLike[str]) -> None:
         # Not `look`: a full or failing destination says nothing about the reservoir's own disk.
         with self.view() as view, translated():
-            inspection.backup(view, Path(destination).absolute())
+            check.backup(view, Path(destination).absolute())
 
     def maintain(self) -> bool:
         self._check_not_read_only()

@@ -10,13 +10,13 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 
-from reservoir.engine.health import Health
+from reservoir.engine.posture import Health
 from reservoir.model.errors import ReservoirClosed, StorageFailed
+from reservoir.storage.context import Write
 from reservoir.storage.queue import claims, keys, retention
 from reservoir.storage.space import reclaiming
 from reservoir.storage.sqlite.database import BUSY_SECONDS
 from reservoir.storage.store import Store
-from reservoir.storage.work import Write
 
 log = logging.getLogger(__name__)
 

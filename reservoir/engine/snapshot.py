@@ -1,14 +1,14 @@
 """The snapshot, from the ledger, a few index lookups and the sizes of two files."""
 
-from reservoir.engine.health import Health
+from reservoir.engine.posture import Health
 from reservoir.engine.tally import Tally
 from reservoir.files import size_of
 from reservoir.model import admission
 from reservoir.model.limits import resume_bytes
 from reservoir.model.snapshot import Snapshot
+from reservoir.storage.context import View
 from reservoir.storage.queue import backlog, keys
 from reservoir.storage.store import Store
-from reservoir.storage.work import View
 
 
 def snapshot(view: View, store: Store, health: Health, tally: Tally) -> Snapshot:

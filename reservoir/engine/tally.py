@@ -4,7 +4,7 @@ from typing import Any
 
 from reservoir.model.errors import REFUSAL_REASONS, STORAGE_REASONS, ReservoirError, StorageFailed
 from reservoir.model.histogram import Histogram
-from reservoir.storage.work import Write
+from reservoir.storage.context import Write
 
 _COMMIT_BOUNDS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0)
 

@@ -17,7 +17,7 @@ from itertools import takewhile
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
-from reservoir.blocks import block
+from reservoir.interrupts import block
 from reservoir.model.errors import InvalidRequest, StorageFailed
 from reservoir.storage.sqlite.database import BUSY_SECONDS
 

@@ -5,7 +5,7 @@ from copy import copy
 from itertools import groupby
 from typing import Any
 
-from reservoir.engine.health import Health
+from reservoir.engine.posture import Health
 from reservoir.engine.tally import Tally
 from reservoir.engine.waiting import Listeners
 from reservoir.model.batches import Batch
@@ -16,10 +16,10 @@ from reservoir.model.errors import (
     ReservoirError,
     StorageFailed,
 )
+from reservoir.storage.context import Write
 from reservoir.storage.queue import ingest
 from reservoir.storage.queue.claims import Settling
 from reservoir.storage.store import Store
-from reservoir.storage.work import Write
 
 Request = Batch | Callable[[Write], Any]
 """Events to append, or work that drains. Work that raises a refusal leaves the file sound."""

@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import generate_latest
 
 from reservoir.api.asynchronous import AsyncReservoir
-from reservoir.api.redriving import why_left
+from reservoir.api.dead_letters import why_left
 from reservoir.http import messages
 from reservoir.http.gate import Route
 from reservoir.http.messages import EventPage, Health, Mended, StoredEvent, parse_body, parse_query

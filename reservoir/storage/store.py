@@ -9,11 +9,12 @@ from typing import TypeVar, TypeVarTuple
 import apsw
 from msgspec.structs import replace
 
-from reservoir.blocks import block
+from reservoir.interrupts import block
 from reservoir.model import admission
 from reservoir.model.errors import ReservoirError, StorageFailed
 from reservoir.storage import opening
 from reservoir.storage.clock import ReservoirTime
+from reservoir.storage.context import View, Write
 from reservoir.storage.opening import Options
 from reservoir.storage.queue import keys, ledger
 from reservoir.storage.queue.bookmarks import Bookmarks
@@ -21,7 +22,6 @@ from reservoir.storage.space import reclaiming
 from reservoir.storage.space.headroom import Headroom
 from reservoir.storage.sqlite.faults import translated
 from reservoir.storage.sqlite.readers import Readers
-from reservoir.storage.work import View, Write
 
 log = logging.getLogger(__name__)
 

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, get_args
 
 import msgspec
 
-from reservoir.blocks import block
+from reservoir.interrupts import block
 from reservoir.model.events import Event, State
+from reservoir.storage.context import View
 from reservoir.storage.queue.bookmarks import Run
 from reservoir.storage.queue.ledger import PENDING, REPLAYING
-from reservoir.storage.work import View
 
 STATES: tuple[State, ...] = get_args(State)
 

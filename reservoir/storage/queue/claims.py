@@ -9,13 +9,13 @@ from operator import itemgetter
 from reservoir.model.errors import InvalidRequest, LeaseLost, StorageFailed
 from reservoir.model.events import Event
 from reservoir.model.limits import MAX_INTEGER
+from reservoir.storage.context import STEP_ROWS_WHEN_FULL, Write
 from reservoir.storage.queue import backlog, retention, transitions
 from reservoir.storage.queue.backlog import COMMIT_ID, DUE_AT, SEQ, SIZE, STATE, Row
 from reservoir.storage.queue.ledger import PENDING, REPLAYING
 from reservoir.storage.queue.transitions import Transition
 from reservoir.storage.space import last_pages
 from reservoir.storage.sqlite.database import as_json
-from reservoir.storage.work import STEP_ROWS_WHEN_FULL, Write
 
 Leases = Mapping[int, Sequence[int]]
 """Seqs by the token of their claim."""

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from reservoir.model import admission
+from reservoir.storage.context import Write
 from reservoir.storage.queue import transitions
 from reservoir.storage.queue.ledger import DEAD_LETTER
 from reservoir.storage.queue.retention import STEP_BYTES
 from reservoir.storage.space import last_pages
 from reservoir.storage.sqlite.database import as_json
-from reservoir.storage.work import Write
 
 
 def redrive(write: Write, seqs: Sequence[int]) -> int:

@@ -8,9 +8,9 @@ from reservoir.model import admission
 from reservoir.model.batches import Batch, Row
 from reservoir.model.errors import InvalidEvent, ReservoirError
 from reservoir.model.events import Receipt
+from reservoir.storage.context import Write
 from reservoir.storage.queue import keys
 from reservoir.storage.queue.keys import KnownKey
-from reservoir.storage.work import Write
 
 Outcomes = list[list[Receipt] | ReservoirError]
 

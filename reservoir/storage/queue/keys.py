@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from reservoir.model.batches import Batch
 from reservoir.model.limits import lifetime
+from reservoir.storage.context import View, Write
 from reservoir.storage.queue.ledger import DELIVERED
 from reservoir.storage.queue.retention import FEW_ROWS
 from reservoir.storage.sqlite.database import as_json
-from reservoir.storage.work import View, Write
 
 # Few, because each key is likely to be on a page of its own in the index.
 _STEP_KEYS = 250

@@ -6,10 +6,10 @@ Maintenance alone could be outrun, so whoever settles events also removes at lea
 import math
 
 from reservoir.model.limits import MIB, lifetime
+from reservoir.storage.context import STEP_ROWS, Write
 from reservoir.storage.queue import backlog, transitions
 from reservoir.storage.queue.ledger import DEAD_LETTER, DELIVERED, PENDING
 from reservoir.storage.queue.transitions import Transition
-from reservoir.storage.work import STEP_ROWS, Write
 
 STEP_BYTES = 8 * MIB
 # So few are left to age out in maintenance, which spares a quiet reservoir's callers the work.

@@ -13,9 +13,9 @@ A lease that has lapsed can still be settled, until another claim takes the even
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from reservoir.storage.context import Write
 from reservoir.storage.queue.ledger import DEAD_LETTER, DELIVERED, PENDING, REPLAYING
 from reservoir.storage.sqlite.database import as_json
-from reservoir.storage.work import Write
 
 
 class Transition(NamedTuple):

@@ -17,10 +17,10 @@ from pathlib import Path
 from reservoir.files import size_of
 from reservoir.model import admission
 from reservoir.model.errors import CapacityRefused, StorageFailed
+from reservoir.storage.context import STEP_ROWS_WHEN_FULL, Write
 from reservoir.storage.space.headroom import SPARE_PAGES, free_within_file, has_spare
 from reservoir.storage.sqlite.database import PAGE_BYTES
 from reservoir.storage.sqlite.faults import translated
-from reservoir.storage.work import STEP_ROWS_WHEN_FULL, Write
 
 # A row of state and its index entries take about 100 bytes; this leaves as much again.
 STATES_PER_PAGE = 20

@@ -10,6 +10,7 @@ from reservoir.model import admission
 from reservoir.model.admission import Shortage
 from reservoir.model.errors import StorageFailed
 from reservoir.model.limits import MIB
+from reservoir.storage.context import Write
 from reservoir.storage.queue import ledger
 from reservoir.storage.space.headroom import (
     SPARE_PAGES,
@@ -21,7 +22,6 @@ from reservoir.storage.space.headroom import (
 from reservoir.storage.sqlite import faults
 from reservoir.storage.sqlite.database import PAGE_BYTES, Database
 from reservoir.storage.sqlite.faults import translated
-from reservoir.storage.work import Write
 
 _TIGHT_BYTES = 16 * MIB
 _STEP_PAGES = 1_024

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import apsw
 import msgspec
 
-from reservoir.blocks import block
+from reservoir.interrupts import block
 from reservoir.model.admission import Shortage
 from reservoir.model.errors import StorageFailed
 from reservoir.model.limits import MIB

@@ -10,7 +10,7 @@ from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from reservoir.blocks import block
+from reservoir.interrupts import block
 from reservoir.model.errors import ReservoirClosed
 from reservoir.storage.sqlite.database import Database
 from reservoir.storage.sqlite.faults import translated

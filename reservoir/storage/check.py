@@ -9,9 +9,9 @@ import apsw
 
 from reservoir.files import Sidecars, sync_path
 from reservoir.model.errors import ReservoirError
+from reservoir.storage.context import View
 from reservoir.storage.queue import ledger
 from reservoir.storage.sqlite import permissions
-from reservoir.storage.work import View
 
 _STRAY_STATES = """SELECT count(*) FROM reservoir_states AS s
 LEFT JOIN reservoir_events AS e USING (seq) WHERE e.size IS NOT s.size"""

@@ -18,8 +18,8 @@ from copy import copy
 from reservoir.engine.tally import Tally
 from reservoir.model import admission
 from reservoir.model.errors import ReservoirError, StorageFailed
+from reservoir.storage.context import View
 from reservoir.storage.store import Store
-from reservoir.storage.work import View
 
 log = logging.getLogger("reservoir")
 
