@@ -10,15 +10,15 @@ from random import Random
 from typing import Any
 
 from reservoir.api.asynchronous import AsyncReservoir, engine_of
-from reservoir.forward.function_sink import FunctionSink
-from reservoir.forward.hand import Action, Verdict
 from reservoir.forward.leases import Leases, earlier_rejections
-from reservoir.forward.pace import State, backoff_seconds
-from reservoir.forward.planner import Claim
-from reservoir.forward.policy import Policy, Send
 from reservoir.forward.report import Report, log
+from reservoir.forward.rules.pace import State, backoff_seconds
+from reservoir.forward.rules.planner import Claim
+from reservoir.forward.rules.policy import Policy, Send
+from reservoir.forward.rules.send_queue import Action, Verdict
 from reservoir.forward.settings import ForwardSettings
-from reservoir.forward.sink import Failure, Kind, Sink, describe
+from reservoir.forward.sinks.base import Failure, Kind, Sink, describe
+from reservoir.forward.sinks.function import FunctionSink
 from reservoir.model.errors import InvalidRequest, StorageFailed
 from reservoir.model.events import Event
 

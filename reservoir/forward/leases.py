@@ -6,10 +6,10 @@ from collections.abc import Awaitable
 from contextlib import suppress
 
 from reservoir.api.asynchronous import AsyncReservoir
-from reservoir.forward.hand import Action, Verdict
-from reservoir.forward.planner import CLAIM_BYTES, Claim
-from reservoir.forward.rejections import earlier_run
 from reservoir.forward.report import Report
+from reservoir.forward.rules.planner import CLAIM_BYTES, Claim
+from reservoir.forward.rules.rejections import earlier_run
+from reservoir.forward.rules.send_queue import Action, Verdict
 from reservoir.forward.settings import ForwardSettings
 from reservoir.model.errors import LeaseLost, StorageFailed
 from reservoir.model.events import Event

@@ -14,7 +14,7 @@ from prometheus_client.utils import floatToGoString
 
 from reservoir.forward.forwarder import Forwarder
 from reservoir.forward.report import SEND_SECONDS_BOUNDS
-from reservoir.forward.sink import Kind
+from reservoir.forward.sinks.base import Kind
 
 _PREFIX = "reservoir_forward_"
 _COUNTERS = {

@@ -4,8 +4,8 @@ import logging
 from bisect import bisect_left
 from collections import Counter
 
-from reservoir.forward.hand import Action, Verdict
-from reservoir.forward.sink import Failure, Kind
+from reservoir.forward.rules.send_queue import Action, Verdict
+from reservoir.forward.sinks.base import Failure, Kind
 from reservoir.model.errors import StorageFailed
 from reservoir.model.events import Event
 from reservoir.throttle import Throttle

@@ -22,7 +22,7 @@ from collections import OrderedDict, deque
 from dataclasses import dataclass
 
 from reservoir.forward.settings import ForwardSettings
-from reservoir.forward.sink import Kind
+from reservoir.forward.sinks.base import Kind
 
 BAD_LUCK = 1e-12  # the chance that is accepted of a good event collecting enough strikes
 SAMPLE_DELIVERIES = 200

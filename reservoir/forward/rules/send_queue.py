@@ -10,7 +10,7 @@ from collections import deque
 from enum import Enum, auto
 from typing import NamedTuple
 
-from reservoir.forward.planner import CLAIM_BYTES, MAX_CLAIM_EVENTS
+from reservoir.forward.rules.planner import CLAIM_BYTES, MAX_CLAIM_EVENTS
 from reservoir.model.events import Event
 
 

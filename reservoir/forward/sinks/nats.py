@@ -8,7 +8,7 @@ from urllib.parse import unquote, urlsplit
 
 import msgspec
 
-from reservoir.forward.sink import (
+from reservoir.forward.sinks.base import (
     CONNECTION_LIFE_SECONDS,
     Failure,
     Kind,

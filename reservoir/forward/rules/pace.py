@@ -16,7 +16,7 @@ from enum import Enum, auto
 from random import Random
 
 from reservoir.forward.settings import ForwardSettings
-from reservoir.forward.sink import Failure, Kind
+from reservoir.forward.sinks.base import Failure, Kind
 
 MIN_PATIENCE = 3
 MAX_PATIENCE = 1_000

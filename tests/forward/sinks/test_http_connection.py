@@ -13,7 +13,7 @@ import pytest
 
 from reservoir import InvalidRequest
 from reservoir.forward import HttpSink
-from reservoir.forward.sink import Kind
+from reservoir.forward.sinks.base import Kind
 from tests.support import free_port, program
 
 OK = b"HTTP/1.1 200 OK\r\n"

@@ -12,7 +12,7 @@ import math
 from random import Random
 from typing import NamedTuple
 
-from reservoir.forward.pace import Pace, State
+from reservoir.forward.rules.pace import Pace, State
 from reservoir.model.events import Event
 from reservoir.model.limits import MIB
 

@@ -19,14 +19,14 @@ from itertools import groupby, takewhile
 from random import Random
 from typing import NamedTuple
 
-from reservoir.forward.crashes import SURVIVAL_SECONDS, Crashes
-from reservoir.forward.evidence import Evidence
-from reservoir.forward.hand import Action, Hand, Verdict
-from reservoir.forward.pace import Pace, State, backoff_seconds
-from reservoir.forward.planner import Claim, Planner
-from reservoir.forward.rejections import Rejections
+from reservoir.forward.rules.crashes import SURVIVAL_SECONDS, Crashes
+from reservoir.forward.rules.pace import Pace, State, backoff_seconds
+from reservoir.forward.rules.planner import Claim, Planner
+from reservoir.forward.rules.rejections import Rejections
+from reservoir.forward.rules.send_queue import Action, Hand, Verdict
+from reservoir.forward.rules.strikes import Evidence
 from reservoir.forward.settings import ForwardSettings
-from reservoir.forward.sink import Failure, Kind, Sink
+from reservoir.forward.sinks.base import Failure, Kind, Sink
 from reservoir.model.events import Event
 
 SLOW_FAILURE_SECONDS = 2.0

@@ -14,7 +14,7 @@ import aiohttp
 from aiohttp.client_proto import ResponseHandler
 from aiohttp.connector import Connection
 
-from reservoir.forward.sink import CONNECTION_LIFE_SECONDS
+from reservoir.forward.sinks.base import CONNECTION_LIFE_SECONDS
 from reservoir.model.limits import MIB
 
 CONNECT_SECONDS = 10.0

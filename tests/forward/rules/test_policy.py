@@ -3,9 +3,9 @@ from random import Random
 
 import pytest
 
-from reservoir.forward.pace import State
-from reservoir.forward.sink import Failure, Kind
-from tests.forward.simulation import DROPPED, FAILED, REFUSED, REJECTED, Crash, Simulation
+from reservoir.forward.rules.pace import State
+from reservoir.forward.sinks.base import Failure, Kind
+from tests.forward.rules.simulation import DROPPED, FAILED, REFUSED, REJECTED, Crash, Simulation
 
 HOUR = 3600
 SEEDS = range(10)

@@ -251,7 +251,7 @@ async def test_the_subject_goes_as_typed(buffer, server):
 
 
 async def test_an_old_connection_is_replaced_without_failing_a_send(buffer, server, monkeypatch):
-    monkeypatch.setattr("reservoir.forward.nats_sink.CONNECTION_LIFE_SECONDS", 0, raising=False)
+    monkeypatch.setattr("reservoir.forward.sinks.nats.CONNECTION_LIFE_SECONDS", 0, raising=False)
     await server.start()
     await server.add_stream()
     await buffer.append_many(numbered(20))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
 
-from reservoir.forward.sink import Failure, Kind, Sink, describe, presentable
+from reservoir.forward.sinks.base import Failure, Kind, Sink, describe, presentable
 from reservoir.model.errors import InvalidRequest
 from reservoir.model.events import Event
 from reservoir.model.limits import checked_seconds

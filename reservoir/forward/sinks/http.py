@@ -15,9 +15,9 @@ import aiohttp
 from aiohttp.http import HttpProcessingError
 from multidict import CIMultiDict
 
-from reservoir.forward.http_address import proxy_address, target_address
-from reservoir.forward.http_connection import BrokenReply, new_session, patience_seconds
-from reservoir.forward.sink import Failure, Kind, Sink, presentable
+from reservoir.forward.sinks.base import Failure, Kind, Sink, presentable
+from reservoir.forward.sinks.http_address import proxy_address, target_address
+from reservoir.forward.sinks.http_connection import BrokenReply, new_session, patience_seconds
 from reservoir.model.batches import HEADER_NAME
 from reservoir.model.errors import InvalidRequest
 from reservoir.model.events import Event

@@ -7,10 +7,10 @@ from itertools import count
 from random import Random
 
 from reservoir.forward import ForwardSettings
-from reservoir.forward.hand import Action
-from reservoir.forward.policy import Policy
-from reservoir.forward.rejections import earlier_run
-from reservoir.forward.sink import Failure, Kind, Sink
+from reservoir.forward.rules.policy import Policy
+from reservoir.forward.rules.rejections import earlier_run
+from reservoir.forward.rules.send_queue import Action
+from reservoir.forward.sinks.base import Failure, Kind, Sink
 
 REJECTED = Failure(Kind.REJECTED, "HTTP 400")
 REFUSED = Failure(Kind.OUTAGE, "cannot connect")

@@ -12,8 +12,8 @@ from standardwebhooks import Webhook, WebhookVerificationError
 
 from reservoir import InvalidRequest, NewEvent
 from reservoir.forward import HttpSink
-from reservoir.forward.http_sink import retry_after_seconds
-from reservoir.forward.sink import Kind
+from reservoir.forward.sinks.base import Kind
+from reservoir.forward.sinks.http import retry_after_seconds
 from tests.forward.harness import (
     SECRET,
     dead_letters,

@@ -6,8 +6,8 @@ import pytest
 
 from reservoir import InvalidRequest
 from reservoir.forward import BadEvent, Forwarder, Outage
-from reservoir.forward.function_sink import FunctionSink
-from reservoir.forward.sink import Kind
+from reservoir.forward.sinks.base import Kind
+from reservoir.forward.sinks.function import FunctionSink
 from tests.forward.harness import dead_letters, drain, forwarding, metric, numbered, until_figure
 
 

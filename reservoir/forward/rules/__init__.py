@@ -1,0 +1,1 @@
+"""The forwarder's decisions, with no I/O and no clock. Start at `policy.py`."""
