@@ -18,7 +18,7 @@ from tests.forward.harness import (
     until,
     until_figure,
 )
-from tests.forward.test_http_connection import reset
+from tests.forward.sinks.test_http_connection import reset
 from tests.support import free_port, program
 
 nats = pytest.importorskip("nats")
