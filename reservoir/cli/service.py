@@ -25,7 +25,7 @@ from reservoir.cli.settings import (
 )
 from reservoir.forward import Forwarder, ForwarderCollector, HttpSink, NatsSink
 from reservoir.http import Gate, HttpSettings, Route, create_app, listen
-from reservoir.http.access import Role
+from reservoir.http.guard import Role
 
 log = logging.getLogger("reservoir.serve")
 

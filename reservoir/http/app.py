@@ -4,11 +4,11 @@ from aiohttp import web
 from prometheus_client import CollectorRegistry
 
 from reservoir.api.asynchronous import AsyncReservoir
-from reservoir.http import openapi, page
-from reservoir.http.claims import Claims
 from reservoir.http.gate import Gate
-from reservoir.http.ingress import Ingress
-from reservoir.http.operate import Operations
+from reservoir.http.routes import dashboard, openapi
+from reservoir.http.routes.consume import Claims
+from reservoir.http.routes.ingest import Ingress
+from reservoir.http.routes.operate import Operations
 from reservoir.http.settings import HttpSettings
 from reservoir.metrics import ReservoirCollector
 
@@ -33,4 +33,4 @@ def create_app(
         *Claims(buffer, gate).routes(),
         *Operations(buffer, registry).routes(),
     ]
-    return gate.app([*api, openapi.route(api), *page.routes()])
+    return gate.app([*api, openapi.route(api), *dashboard.routes()])

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from aiohttp import HttpVersion11, hdrs, web
 from aiohttp.http import HttpProcessingError
 
-from reservoir.http.records import media_type
+from reservoir.http.json_bodies import media_type
 from reservoir.model.errors import (
     CapacityRefused,
     EventTooLarge,

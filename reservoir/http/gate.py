@@ -13,9 +13,9 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client.registry import Collector
 
-from reservoir.http.access import Guard, Role
 from reservoir.http.body import BodyLimit, BodyReader
 from reservoir.http.denials import DenialCollector, Denials, Denied
+from reservoir.http.guard import Guard, Role
 from reservoir.http.replies import problem_reply
 from reservoir.http.settings import HttpSettings
 from reservoir.model.errors import InvalidRequest, ReservoirClosed, ReservoirError

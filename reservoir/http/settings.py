@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from reservoir.http.headers import check_storable
+from reservoir.http.header_rules import check_storable
 from reservoir.model.errors import InvalidRequest
 from reservoir.model.limits import MIB, checked_integer, checked_seconds
 from reservoir.senders.signatures import signing_key

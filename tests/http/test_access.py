@@ -7,8 +7,7 @@ import aiohttp
 import pytest
 
 from reservoir import InvalidRequest
-from reservoir.http import Access, HttpSettings, create_app, listen
-from reservoir.http import server as listening
+from reservoir.http import Access, HttpSettings, create_app, listen, listening
 
 TOKENS = {"ingest": "in-7f3a", "consume": "out-91c2", "operate": "op-55d0"}
 ALL = Access(**{f"{role}_token": token for role, token in TOKENS.items()})

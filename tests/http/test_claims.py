@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reservoir.http import create_app, listen, tokens
+from reservoir.http import claim_tokens, create_app, listen
 from tests.http.client import FORM, Client
 
 
@@ -121,7 +121,7 @@ async def test_a_reply_is_bounded_in_events_and_in_bytes(server):
 
 
 async def test_the_longest_token_fits_in_a_url(server):
-    token = tokens.pack(2**63 - 1, range(1, 10**10, 10**7))
+    token = claim_tokens.pack(2**63 - 1, range(1, 10**10, 10**7))
     assert (await server.post(f"/v1/claims/{token}/dead-letter")).status in (200, 409)
 
 
@@ -130,7 +130,7 @@ async def test_the_longest_token_fits_in_a_url(server):
     st.integers(0, 2**63 - 1), st.sets(st.integers(1, 30) | st.integers(1, 2**63 - 1), min_size=1)
 )
 def test_a_token_carries_its_seqs(token, seqs):
-    assert tokens.unpack(tokens.pack(token, seqs)) == (token, sorted(seqs))
+    assert claim_tokens.unpack(claim_tokens.pack(token, seqs)) == (token, sorted(seqs))
 
 
 async def test_a_token_that_was_never_given_out_is_not_found(server):

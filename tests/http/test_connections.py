@@ -6,8 +6,7 @@ import gzip
 import pytest
 
 from reservoir import InvalidRequest
-from reservoir.http import Access, HttpSettings, body, create_app, listen
-from reservoir.http import server as listening
+from reservoir.http import Access, HttpSettings, body, create_app, listen, listening
 from tests.http.client import GZIP, Client
 
 EXPECT = b"Expect: 100-continue"

@@ -9,7 +9,7 @@ from typing import Literal
 from aiohttp import HttpVersion11, web
 
 from reservoir.http.denials import Cause, Denied
-from reservoir.http.headers import FROM_A_PROXY
+from reservoir.http.header_rules import FROM_A_PROXY
 from reservoir.http.settings import HttpSettings
 from reservoir.http.webhooks import Verifier, verifiers
 

@@ -8,10 +8,10 @@ from prometheus_client.exposition import generate_latest
 
 from reservoir.api.asynchronous import AsyncReservoir
 from reservoir.api.dead_letters import why_left
-from reservoir.http import messages
+from reservoir.http import schemas
 from reservoir.http.gate import Route
-from reservoir.http.messages import EventPage, Health, Mended, StoredEvent, parse_body, parse_query
 from reservoir.http.replies import json_reply
+from reservoir.http.schemas import EventPage, Health, Mended, StoredEvent, parse_body, parse_query
 from reservoir.model.errors import ReservoirError
 
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -34,12 +34,12 @@ class Operations:
         ]
 
     async def _events(self, request: web.Request, body: bytes) -> web.Response:
-        asked = parse_query(request, messages.EventsQuery)
+        asked = parse_query(request, schemas.EventsQuery)
         events = await self._buffer.events(
             state=asked.state or None,
             after=asked.after,
-            limit=min(asked.limit, messages.MAX_REPLY_EVENTS),
-            max_bytes=messages.MAX_REPLY_BYTES,
+            limit=min(asked.limit, schemas.MAX_REPLY_EVENTS),
+            max_bytes=schemas.MAX_REPLY_BYTES,
         )
         next_after = events[-1].seq if events else None
         reply = json_reply(EventPage([StoredEvent.of(event) for event in events], next_after))
@@ -47,7 +47,7 @@ class Operations:
         return reply
 
     async def _redrive(self, request: web.Request, body: bytes) -> web.Response:
-        asked = parse_body(body, messages.Selection)
+        asked = parse_body(body, schemas.Selection)
         count = await self._buffer.redrive(asked.seqs, all=asked.all)
         if asked.all and (oldest := await self._buffer.events(state="dead_letter", limit=1)):
             now = await self._buffer.snapshot()
@@ -55,7 +55,7 @@ class Operations:
         return _mended_by_seq(count, asked.seqs)
 
     async def _purge(self, request: web.Request, body: bytes) -> web.Response:
-        asked = parse_body(body, messages.Selection)
+        asked = parse_body(body, schemas.Selection)
         return _mended_by_seq(await self._buffer.purge(asked.seqs, all=asked.all), asked.seqs)
 
     async def _capacity(self, request: web.Request, body: bytes) -> web.Response:

@@ -7,7 +7,7 @@ import msgspec
 from aiohttp import web
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from reservoir.http.records import wrong_encoding
+from reservoir.http.json_bodies import wrong_encoding
 from reservoir.model.errors import InvalidRequest
 from reservoir.model.events import Event, State
 from reservoir.model.json_text import problem_with, with_whole_characters

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 from aiohttp import web
 
-from reservoir.http import messages as m
+from reservoir.http import schemas as m
 from reservoir.http.gate import Route
 from reservoir.http.replies import json_reply
 from reservoir.model.errors import REASONS

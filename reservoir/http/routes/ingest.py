@@ -7,12 +7,12 @@ from functools import lru_cache
 from aiohttp import web
 
 from reservoir.api.asynchronous import AsyncReservoir, engine_of
-from reservoir.http import records, webhooks
+from reservoir.http import json_bodies, webhooks
 from reservoir.http.body import BodyLimit
 from reservoir.http.gate import Route
-from reservoir.http.headers import KeptHeaders
-from reservoir.http.messages import Accepted, BatchAccepted
+from reservoir.http.header_rules import KeptHeaders
 from reservoir.http.replies import json_reply
+from reservoir.http.schemas import Accepted, BatchAccepted
 from reservoir.http.settings import HttpSettings
 from reservoir.model.batches import BYTES, JSON
 from reservoir.model.errors import REFUSAL_REASONS, EventTooLarge, InvalidEvent, ReservoirError
@@ -61,8 +61,8 @@ class Ingress:
             content_type = request.headers.get("Content-Type")
             if content_type != JSON:
                 content_type = _content_type(request)
-            if content_type == JSON or records.is_json(content_type):
-                records.check_document(body)
+            if content_type == JSON or json_bodies.is_json(content_type):
+                json_bodies.check_document(body)
         except ReservoirError as error:
             self._count_refusal(error)
             raise
@@ -74,7 +74,7 @@ class Ingress:
     async def _append_batch(self, request: web.Request, body: bytes) -> web.Response:
         try:
             key, headers = self._key(request), self._kept_headers(request)
-            bodies = self._split(body, records.media_type(_content_type(request)))
+            bodies = self._split(body, json_bodies.media_type(_content_type(request)))
         except ReservoirError as error:
             self._count_refusal(error)
             raise
@@ -85,7 +85,7 @@ class Ingress:
 
     def _split(self, body: bytes, media_type: str) -> list[bytes]:
         is_array = media_type == JSON
-        split = records.split_array if is_array else records.split_lines
+        split = json_bodies.split_array if is_array else json_bodies.split_lines
         bodies = split(body, self._settings.max_batch_events)
         if not bodies:
             raise InvalidEvent("invalid_event", "the batch holds no events")
@@ -100,7 +100,9 @@ class Ingress:
         if max(map(len, bodies)) > max_bytes:
             index = next(index for index, each in enumerate(bodies) if len(each) > max_bytes)
             where = (
-                f"element {index + 1}" if is_array else f"line {records.line_number(body, index)}"
+                f"element {index + 1}"
+                if is_array
+                else f"line {json_bodies.line_number(body, index)}"
             )
             detail = f"{where} is larger than {max_bytes} bytes (max_event_bytes)"
             raise EventTooLarge("event_too_large", detail, limit=max_bytes, used=len(bodies[index]))

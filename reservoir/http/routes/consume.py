@@ -9,11 +9,11 @@ from aiohttp import web
 from msgspec import UNSET
 
 from reservoir.api.asynchronous import AsyncReservoir
-from reservoir.http import messages, tokens
+from reservoir.http import claim_tokens, schemas
 from reservoir.http.connection import should_not_wait
 from reservoir.http.gate import Gate, Route
-from reservoir.http.messages import Claim, Count, StoredEvent, parse_body
 from reservoir.http.replies import json_reply
+from reservoir.http.schemas import Claim, Count, StoredEvent, parse_body
 from reservoir.model.errors import LeaseLost
 from reservoir.model.events import Event, Lease
 
@@ -39,7 +39,7 @@ class Claims:
         ]
 
     async def _claim(self, request: web.Request, body: bytes) -> web.Response:
-        asked = parse_body(body, messages.ClaimRequest)
+        asked = parse_body(body, schemas.ClaimRequest)
         events = await self._take(asked, wait_seconds=0)
         gone = request.transport is None
         if asked.wait_seconds and not events:
@@ -53,11 +53,11 @@ class Claims:
         if not events:
             return json_reply(Claim(None, []))
         assert events[0].token is not None
-        token = tokens.pack(events[0].token, (event.seq for event in events))
+        token = claim_tokens.pack(events[0].token, (event.seq for event in events))
         return json_reply(Claim(token, [StoredEvent.of(event) for event in events]))
 
     async def _wait_for_events(
-        self, request: web.Request, asked: messages.ClaimRequest
+        self, request: web.Request, asked: schemas.ClaimRequest
     ) -> list[Event]:
         loop = asyncio.get_running_loop()
         deadline = loop.time() + asked.wait_seconds
@@ -67,41 +67,41 @@ class Claims:
             if events or loop.time() >= deadline or self._gate.closing or should_not_wait(request):
                 return events
 
-    async def _take(self, asked: messages.ClaimRequest, *, wait_seconds: float) -> list[Event]:
+    async def _take(self, asked: schemas.ClaimRequest, *, wait_seconds: float) -> list[Event]:
         return await self._buffer.claim(
-            min(asked.limit, messages.MAX_REPLY_EVENTS),
+            min(asked.limit, schemas.MAX_REPLY_EVENTS),
             lease_seconds=asked.lease_seconds,
             wait_seconds=wait_seconds,
-            max_bytes=messages.MAX_REPLY_BYTES,
+            max_bytes=schemas.MAX_REPLY_BYTES,
         )
 
     async def _ack(self, request: web.Request, body: bytes) -> web.Response:
-        return await self._settle(request, parse_body(body, messages.AckRequest), self._buffer.ack)
+        return await self._settle(request, parse_body(body, schemas.AckRequest), self._buffer.ack)
 
     async def _retry(self, request: web.Request, body: bytes) -> web.Response:
-        asked = parse_body(body, messages.RetryRequest)
+        asked = parse_body(body, schemas.RetryRequest)
         retry = partial(self._buffer.retry, delay_seconds=asked.delay_seconds, error=asked.error)
         return await self._settle(request, asked, retry, hands_back=True)
 
     async def _dead_letter(self, request: web.Request, body: bytes) -> web.Response:
-        asked = parse_body(body, messages.DeadLetterRequest)
+        asked = parse_body(body, schemas.DeadLetterRequest)
         dead_letter = partial(self._buffer.dead_letter, error=asked.error)
         return await self._settle(request, asked, dead_letter, hands_back=True)
 
     async def _extend(self, request: web.Request, body: bytes) -> web.Response:
-        asked = parse_body(body, messages.ExtendRequest)
+        asked = parse_body(body, schemas.ExtendRequest)
         extend = partial(self._buffer.extend, lease_seconds=asked.lease_seconds)
         return await self._settle(request, asked, extend)
 
     async def _settle(
         self,
         request: web.Request,
-        asked: messages.AckRequest,
+        asked: schemas.AckRequest,
         settle: Callable[[list[Lease]], Awaitable[int]],
         *,
         hands_back: bool = False,
     ) -> web.Response:
-        token, claimed = tokens.unpack(request.match_info["token"])
+        token, claimed = claim_tokens.unpack(request.match_info["token"])
         if asked.seqs is UNSET:
             seqs = set(claimed) - self._handed_back.among(token, claimed)
         else:
