@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -15,6 +16,7 @@ from ars_adapter.model.policy import assert_mirror_off_path
 from reservoir import InvalidRequest
 
 _PIECE_BYTES = 1024 * 1024
+_RESEND_PAUSES_SECONDS = (0.01, 0.05, 0.25)
 _ROLE_OPT_IN = "ARS_INSTANCE_CREDENTIALS"
 _ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 _ERROR_CODE = re.compile(r"<Code>(\w+)</Code>")
@@ -63,7 +65,7 @@ class S3Store:
         client = self._quick if len(content) < _PIECE_BYTES // 4 else self._patient
         with _reaching(key):
             try:
-                client.put(key, content, mode="create")
+                _put_if_absent(client, key, content)
             except AlreadyExistsError:
                 return False
         return True
@@ -75,6 +77,19 @@ class S3Store:
 
     def prepare(self) -> None:
         """Making a bucket is its owner's decision."""
+
+
+def _put_if_absent(client: obstore.store.S3Store, key: str, content: bytes) -> None:
+    # MinIO drops a connection without notice after refusing a conditional PUT, which cuts off the
+    # next request. obstore resends any other kind. This one is safe too, as callers read back.
+    for pause_seconds in (*_RESEND_PAUSES_SECONDS, None):
+        try:
+            client.put(key, content, mode="create")
+            return
+        except BaseError as error:
+            if pause_seconds is None or "kind: Interrupted" not in str(error):
+                raise
+            time.sleep(pause_seconds)
 
 
 def _is_on(variable: str) -> bool:

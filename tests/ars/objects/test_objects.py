@@ -58,6 +58,12 @@ def test_an_object_is_never_replaced(store):
 
 
 @on_both_backends
+def test_an_object_that_exists_is_not_taken_for_an_outage(store):
+    # MinIO drops the connection after each refusal, and the next request may already be on it.
+    assert [store.create("a/key", b"data") for _ in range(100)] == [True] + [False] * 99
+
+
+@on_both_backends
 def test_of_rivals_for_one_key_exactly_one_wins(store):
     with ThreadPoolExecutor(8) as pool:
         rivals = [
