@@ -27,8 +27,9 @@ from reservoir import (
 from reservoir.cli.command import INGRESS_SECTIONS, Command, database_path, ingress_keywords
 from reservoir.cli.kit.terminal import EXIT_INTERRUPTED, Failure, counted
 from reservoir.cli.kit.values import COUNT, DURATION, TEXT
-from reservoir.cli.records import CHUNK_BYTES, Format, Malformed, Record, read_records
+from reservoir.cli.records import CHUNK_BYTES, read_records
 from reservoir.cli.settings import Settings
+from reservoir.model.json_records import Format, Malformed, Record
 from reservoir.model.json_text import problem_with
 
 MAX_BATCH_EVENTS = 1000

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reservoir.cli.records import Malformed, Record, read_records
+from reservoir.cli.records import read_records
+from reservoir.model.json_records import Malformed, Record, line_number, split_array, split_lines
 from reservoir.model.json_text import problem_with
 
 AWKWARD_TEXT = st.text('"\\[]{},: \n\u2028é', max_size=6)
@@ -40,7 +41,22 @@ def bodies(data, format="auto"):
 @given(st.lists(VALUES, max_size=4), st.sampled_from([None, 1]))
 def test_an_array_gives_back_each_elements_own_bytes(values, indent):
     elements = [json.dumps(value, indent=indent, ensure_ascii=False).encode() for value in values]
-    assert bodies(b" [ " + b" ,\n".join(elements) + b"]\n") == elements
+    data = b" [ " + b" ,\n".join(elements) + b"]\n"
+    assert bodies(data) == split_array(data, 4) == elements
+
+
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@given(
+    st.sampled_from([b"", b"\xef\xbb\xbf"]),
+    st.lists(st.sampled_from([b"", b" \t", b"1", b' {"a": "\xc3\xa9"} ', b"[2]"]), max_size=5),
+    st.sampled_from([b"\n", b"\r\n", b"\r"]),
+)
+def test_a_stream_and_a_whole_text_give_the_same_lines(bom, lines, line_end):
+    data = bom + line_end.join(lines)
+    expected = [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
+    whole = [(line_number(data, index), body) for index, body in enumerate(split_lines(data, 5))]
+    assert records(data, "lines") == expected
+    assert whole == expected
 
 
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)

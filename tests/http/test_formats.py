@@ -11,7 +11,7 @@ import pytest
 
 from reservoir import EventTooLarge
 from reservoir.http import HttpSettings
-from reservoir.http.json_bodies import split_array, split_lines
+from reservoir.model.json_records import split_array, split_lines
 from tests.http.client import FORM, GZIP, JSON, LINES
 
 ODD_JSON = b' { "price" :1.10,\t"id": 18446744073709551617, "e":1E400, "s":"\\u00e9\xc3\xa9" }\r\n'

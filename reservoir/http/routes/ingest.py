@@ -15,7 +15,7 @@ from reservoir.http.replies import json_reply
 from reservoir.http.schemas import Accepted, BatchAccepted
 from reservoir.http.settings import HttpSettings
 from reservoir.model.batches import BYTES, JSON
-from reservoir.model.errors import REFUSAL_REASONS, EventTooLarge, InvalidEvent, ReservoirError
+from reservoir.model.errors import REFUSAL_REASONS, InvalidEvent, ReservoirError
 from reservoir.model.events import NewEvent
 from reservoir.model.limits import MAX_INTEGER
 
@@ -74,7 +74,8 @@ class Ingress:
     async def _append_batch(self, request: web.Request, body: bytes) -> web.Response:
         try:
             key, headers = self._key(request), self._kept_headers(request)
-            bodies = self._split(body, json_bodies.media_type(_content_type(request)))
+            max_events, max_bytes = self._settings.max_batch_events, self._event_limit().max_bytes
+            bodies = json_bodies.split_batch(body, _content_type(request), max_events, max_bytes)
         except ReservoirError as error:
             self._count_refusal(error)
             raise
@@ -82,31 +83,6 @@ class Ingress:
         receipts = await self._buffer.append_many(events, key=key, content_type=JSON)
         first, last = receipts[0], receipts[-1]
         return json_reply(BatchAccepted(len(receipts), first.seq, last.seq, first.duplicate), 202)
-
-    def _split(self, body: bytes, media_type: str) -> list[bytes]:
-        is_array = media_type == JSON
-        split = json_bodies.split_array if is_array else json_bodies.split_lines
-        bodies = split(body, self._settings.max_batch_events)
-        if not bodies:
-            raise InvalidEvent("invalid_event", "the batch holds no events")
-        says_lines = any(name in media_type for name in ("ndjson", "jsonl", "json-lines"))
-        if len(bodies) == 1 and bodies[0].startswith(b"[") and not (is_array or says_lines):
-            raise InvalidEvent(
-                "invalid_event",
-                "the body is one array: send Content-Type: application/json for an event per "
-                "element, or application/x-ndjson for one event",
-            )
-        max_bytes = self._event_limit().max_bytes
-        if max(map(len, bodies)) > max_bytes:
-            index = next(index for index, each in enumerate(bodies) if len(each) > max_bytes)
-            where = (
-                f"element {index + 1}"
-                if is_array
-                else f"line {json_bodies.line_number(body, index)}"
-            )
-            detail = f"{where} is larger than {max_bytes} bytes (max_event_bytes)"
-            raise EventTooLarge("event_too_large", detail, limit=max_bytes, used=len(bodies[index]))
-        return bodies
 
     def _key(self, request: web.Request) -> str | None:
         for name in self._key_headers:
