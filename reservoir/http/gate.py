@@ -103,8 +103,8 @@ class Gate:
                 self._count_if_denied(route, request, error)
                 return _refusal(request, error)
             try:
-                if verifier:
-                    verifier.verify(request.headers, body)
+                if verifier and (problem := verifier.problem_with(request.headers, body)):
+                    raise Denied("wrong_signature", problem)
                 return await route.handler(request, body)
             except ReservoirError as error:
                 self._count_if_denied(route, request, error)

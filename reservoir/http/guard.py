@@ -11,7 +11,7 @@ from aiohttp import HttpVersion11, web
 from reservoir.http.denials import Cause, Denied
 from reservoir.http.header_rules import FROM_A_PROXY
 from reservoir.http.settings import HttpSettings
-from reservoir.http.webhooks import Verifier, verifiers
+from reservoir.senders.signatures import Verifier, verifiers
 
 Role = Literal["ingest", "consume", "operate"]
 
@@ -25,7 +25,7 @@ class Guard:
             "operate": access.operate_token,
         }
         self._tokens = {role: token for role, token in named.items() if token}
-        self._verifiers = verifiers(settings)
+        self._verifiers = verifiers(settings.github_secret, settings.webhook_secret)
         self._hosts = {"localhost", *(host.lower().rstrip(".") for host in access.allowed_hosts)}
 
         self.open_roles: set[Role] = set()

@@ -9,7 +9,8 @@ from types import SimpleNamespace
 import pytest
 from standardwebhooks import Webhook
 
-from reservoir.http import Access, HttpSettings, webhooks
+from reservoir.http import Access, HttpSettings
+from reservoir.senders import signatures
 from tests.http.client import FORM, GZIP, JSON
 
 GITHUB_SECRET = "tidal-pool"
@@ -79,7 +80,7 @@ async def test_what_is_not_properly_signed_is_refused_before_admission(serve):
 
 async def test_a_timestamp_may_be_five_minutes_off_and_no_more(serve, monkeypatch):
     now = 1_800_000_000
-    monkeypatch.setattr(webhooks, "time", SimpleNamespace(time=lambda: now))
+    monkeypatch.setattr(signatures, "time", SimpleNamespace(time=lambda: now))
     server = await serve(HttpSettings(webhook_secret=SECRET))
     for off_seconds, status in {-301: 401, -300: 202, 300: 202, 301: 401}.items():
         headers = from_standard(b"x", at=datetime.fromtimestamp(now + off_seconds, UTC))

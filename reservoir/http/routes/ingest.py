@@ -7,7 +7,7 @@ from functools import lru_cache
 from aiohttp import web
 
 from reservoir.api.asynchronous import AsyncReservoir, engine_of
-from reservoir.http import json_bodies, webhooks
+from reservoir.http import json_bodies
 from reservoir.http.body import BodyLimit
 from reservoir.http.gate import Route
 from reservoir.http.header_rules import KeptHeaders
@@ -18,6 +18,7 @@ from reservoir.model.batches import BYTES, JSON
 from reservoir.model.errors import REFUSAL_REASONS, InvalidEvent, ReservoirError
 from reservoir.model.events import NewEvent
 from reservoir.model.limits import MAX_INTEGER
+from reservoir.senders.signatures import id_header_aliases
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +43,7 @@ class Ingress:
         self._kept = KeptHeaders(settings.keep_headers) if settings.keep_headers else None
         # Producers that send the usual header keep their keys when a webhook's is configured.
         named = settings.key_header
-        self._key_headers = dict.fromkeys([named, *webhooks.other_names(named), "Idempotency-Key"])
+        self._key_headers = dict.fromkeys([named, *id_header_aliases(named), "Idempotency-Key"])
 
     def routes(self) -> list[Route]:
         return [
