@@ -18,7 +18,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def block(
+def interrupt_safe(
     function: Callable[P, Generator[T, None, None]],
 ) -> Callable[P, AbstractContextManager[T]]:
     """Use in place of `contextmanager` where the block holds a lock or a transaction."""

@@ -37,7 +37,7 @@ _inside: ContextVar[tuple[Transaction, ...]] = ContextVar("transactions", defaul
 
 
 class AsyncReader:
-    def __init__(self, reader: Reader, run: bridge.Run) -> None:
+    def __init__(self, reader: Reader, run: bridge.RunInBlock) -> None:
         self._reader = reader
         self._run = run
 
@@ -51,7 +51,7 @@ class AsyncReader:
 
 
 class AsyncTransaction(AsyncReader):
-    def __init__(self, tx: Transaction, run: bridge.Run) -> None:
+    def __init__(self, tx: Transaction, run: bridge.RunInBlock) -> None:
         super().__init__(tx, run)
         self._tx = tx
 

@@ -70,7 +70,7 @@ def _page(limit: int, max_bytes: int | None, after: int) -> tuple[int, int, int]
     )
 
 
-def _leases(events: Claimed) -> claims.Leases:
+def _leases(events: Claimed) -> claims.SeqsByToken:
     leases: defaultdict[int | None, list[int]] = defaultdict(list)
     try:
         for event in events:

@@ -10,7 +10,7 @@ import apsw
 from reservoir.api import operations
 from reservoir.api.operations import Claimed
 from reservoir.engine.engine import Engine
-from reservoir.interrupts import block
+from reservoir.interrupts import interrupt_safe
 from reservoir.model import admission, batches
 from reservoir.model.batches import Batch
 from reservoir.model.errors import InvalidRequest, ReservoirError, StorageFailed
@@ -38,7 +38,7 @@ class Reader:
 
     def execute(self, sql: str, params: Params = ()) -> Rows:
         db = self._view.db
-        return self._use(lambda: db.guard.execute(db, sql, params))
+        return self._use(lambda: db.callers_sql.execute(db, sql, params))
 
     def _use(self, action: Callable[[], T]) -> T:
         self._engine.check_not_forked()
@@ -54,7 +54,7 @@ class Transaction(Reader):
         super().__init__(engine, write)
         self._write = write
         self._allowance = admission.Allowance() if draining else None
-        self._doom: ReservoirError | None = None
+        self._fatal_error: ReservoirError | None = None
         self._refusal: ReservoirError | None = None
         self._wanted = (0, 0)  # the rows and bytes that the whole block needed, when refused
 
@@ -80,7 +80,7 @@ class Transaction(Reader):
     def _append(self, measured: Callable[[], Batch]) -> list[Receipt]:
         try:
             batch = measured()
-            if damage := self._engine.health.damage():
+            if damage := self._engine.posture.damage():
                 raise copy(damage)
             (outcome,) = self._use(lambda: ingest.append(self._write, [batch], self._allowance))
             if isinstance(outcome, ReservoirError):
@@ -103,19 +103,21 @@ class Transaction(Reader):
 
     def _use(self, action: Callable[[], T]) -> T:
         """A caller may catch a refusal and go on. After any other failure, nothing may commit."""
-        if self._doom and not self._ended:
-            raise copy(self._doom)
+        if self._fatal_error and not self._ended:
+            raise copy(self._fatal_error)
         try:
             return super()._use(action)
         except apsw.Error as error:
-            self._doom = self._write.db.failure(error)
-            raise self._doom from error
+            self._fatal_error = self._write.db.failure(error)
+            raise self._fatal_error from error
         except ReservoirError as error:
             if not self._ended and (isinstance(error, StorageFailed) or not self._is_open()):
-                self._doom = error
+                self._fatal_error = error
             raise
         except BaseException:
-            self._doom = InvalidRequest("the transaction was interrupted midway, and cannot commit")
+            self._fatal_error = InvalidRequest(
+                "the transaction was interrupted midway, and cannot commit"
+            )
             raise
 
     def _is_open(self) -> bool:
@@ -124,18 +126,18 @@ class Transaction(Reader):
 
     def _check_committable(self) -> None:
         write = self._write
-        self._use(lambda: write.db.guard.check_foreign_keys(write.db))
+        self._use(lambda: write.db.callers_sql.check_foreign_keys(write.db))
         changed = write.db.total_changes() != write.changes_before
         # Only draining may use the headroom. Admission has checked the events, but not the rest.
         full = admission.no_room(write.ledger, write.available, 0)
         if full and changed and not self._allowance:
             raise full
         must_last = write.accepted or (changed and not self._allowance)
-        if must_last and (damage := self._engine.health.damage()):
+        if must_last and (damage := self._engine.posture.damage()):
             raise copy(damage)
 
 
-@block
+@interrupt_safe
 def read(engine: Engine) -> Generator[Reader, None, None]:
     with engine.view() as view:
         reader = Reader(engine, view)
@@ -145,7 +147,7 @@ def read(engine: Engine) -> Generator[Reader, None, None]:
             reader._ended = True
 
 
-@block
+@interrupt_safe
 def transaction(engine: Engine, *, draining: bool) -> Generator[Transaction, None, None]:
     engine.check_writable()
     store = engine.store
@@ -154,7 +156,7 @@ def transaction(engine: Engine, *, draining: bool) -> Generator[Transaction, Non
         try:
             with _counted(engine, draining):
                 write = store.begin(draining=draining)
-                free_pages = last_pages.free_pages(write) if draining and write.is_short else 0
+                free_pages = last_pages.free_pages(write) if draining and write.disk_is_full else 0
             tx = Transaction(engine, write, draining=draining)
             yield tx
             tx._check_committable()
@@ -187,14 +189,14 @@ def _counted(engine: Engine, draining: bool) -> Iterator[None]:
 
 
 def _failed(engine: Engine, error: StorageFailed, draining: bool) -> None:
-    engine.health.failed(error)
+    engine.posture.failed(error)
     if draining and error.reason == "storage_full":
         engine.store.give_way()  # the block cannot be run again here, but its caller can
 
 
 def _after_rollback(engine: Engine, tx: Transaction, draining: bool) -> None:
-    if isinstance(tx._doom, StorageFailed):
-        _failed(engine, tx._doom, draining)
+    if isinstance(tx._fatal_error, StorageFailed):
+        _failed(engine, tx._fatal_error, draining)
     elif refusal := tx._refusal:
         # A block that would not fit an empty reservoir says nothing about this one's room.
         if not admission.exceeds_whole_quota(tx._write.settings.limits, *tx._wanted):

@@ -23,7 +23,7 @@ from reservoir.model.errors import InvalidRequest
 
 T = TypeVar("T")
 
-Run = Callable[[Callable[[], Any]], Awaitable[Any]]
+RunInBlock = Callable[[Callable[[], Any]], Awaitable[Any]]
 
 WATCH_SECONDS = 0.05
 
@@ -139,7 +139,7 @@ def call_on(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> 
         loop.call_soon_threadsafe(callback)
 
 
-class _Block:
+class _BlockThread:
     """The thread of one blocking `with`. It undoes the block if its task will not be back."""
 
     def __init__(self, is_abandoned: Callable[[], bool]) -> None:
@@ -201,9 +201,9 @@ def _abandoned() -> InvalidRequest:
 @asynccontextmanager
 async def entered(
     manager: AbstractContextManager[T], is_abandoned: Callable[[], bool]
-) -> AsyncIterator[tuple[T, Run]]:
+) -> AsyncIterator[tuple[T, RunInBlock]]:
     """Enter, use and leave a blocking `with` on one thread of its own, even if cancelled."""
-    block = _Block(is_abandoned)
+    block = _BlockThread(is_abandoned)
     try:
         yield await block.run(lambda: block.stack.enter_context(manager)), block.run
     except GeneratorExit:

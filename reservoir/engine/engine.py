@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 
 from reservoir.engine import forks, snapshot
 from reservoir.engine.maintenance import Maintenance
-from reservoir.engine.posture import Health
+from reservoir.engine.posture import Posture
 from reservoir.engine.tally import Tally
 from reservoir.engine.turn import GroupCommit
 from reservoir.engine.waiting import Listeners
 from reservoir.engine.writer import Request, Writer, result
-from reservoir.interrupts import block
+from reservoir.interrupts import interrupt_safe
 from reservoir.model.errors import (
     CapacityRefused,
     InvalidRequest,
@@ -30,7 +30,7 @@ from reservoir.storage.context import View
 from reservoir.storage.opening import Options
 from reservoir.storage.queue import dead_letters
 from reservoir.storage.sqlite.database import BUSY_SECONDS
-from reservoir.storage.sqlite.faults import translated
+from reservoir.storage.sqlite.faults import as_storage_failures
 from reservoir.storage.store import Store
 
 T = TypeVar("T")
@@ -38,7 +38,7 @@ T = TypeVar("T")
 
 class Engine:
     def __init__(self, path: str | os.PathLike[str], options: Options) -> None:
-        with translated():
+        with as_storage_failures():
             file = Path(path).resolve()
         forks.check_openable(file)
         self.clock = options.clock
@@ -48,12 +48,12 @@ class Engine:
         self._forked = False
         with forks.no_fork():
             self.store = Store(file, options)
-            self.health = Health(self.store, self.tally)
-            self.writer = Writer(self.store, self.health, self.tally, self.listeners)
+            self.posture = Posture(self.store, self.tally)
+            self.writer = Writer(self.store, self.posture, self.tally, self.listeners)
             self.group: GroupCommit[Request] = GroupCommit(self.writer.commit)
             self.maintenance = Maintenance(
                 self.store,
-                self.health,
+                self.posture,
                 self.turn,
                 self.group.is_wanted_urgently,
                 self.writer.committed,
@@ -85,7 +85,7 @@ class Engine:
         except ReservoirError as error:
             return [self.writer.told(error) for _ in requests]
 
-    @block
+    @interrupt_safe
     def turn(self, wait_seconds: float = BUSY_SECONDS) -> Generator[None, None, None]:
         """The writing connection to oneself."""
         self._check_open()
@@ -99,15 +99,15 @@ class Engine:
 
     def look(self, work: Callable[[View], T]) -> T:
         try:
-            with self.view() as view, translated():
+            with self.view() as view, as_storage_failures():
                 return work(view)
         except StorageFailed as error:
             # A look that fails says nothing about appends, unless it has found damage.
-            (self.health if error.reason == "storage_corrupt" else self.tally).failed(error)
+            (self.posture if error.reason == "storage_corrupt" else self.tally).failed(error)
             raise
 
     def snapshot(self) -> Snapshot:
-        return self.look(lambda view: snapshot.snapshot(view, self.store, self.health, self.tally))
+        return self.look(lambda view: snapshot.take(view, self.store, self.posture, self.tally))
 
     def redrive(self, seqs: list[int] | None) -> int:
         if seqs is None:
@@ -124,7 +124,7 @@ class Engine:
 
     def backup(self, destination: str | os.PathLike[str]) -> None:
         # Not `look`: a full or failing destination says nothing about the reservoir's own disk.
-        with self.view() as view, translated():
+        with self.view() as view, as_storage_failures():
             check.backup(view, Path(destination).absolute())
 
     def maintain(self) -> bool:

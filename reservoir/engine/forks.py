@@ -26,7 +26,7 @@ class Forkable(Protocol):
     def disown_after_fork(self, writer_was_idle: bool) -> None: ...
 
 
-class _Gate:
+class _ForkState:
     """Opening may go on in many threads at once, but not during a fork."""
 
     def __init__(self) -> None:
@@ -37,7 +37,7 @@ class _Gate:
         self.paused: list[tuple[Forkable, bool]] = []
 
 
-_gate = _Gate()
+_state = _ForkState()
 _open: WeakSet[Forkable] = WeakSet()
 _unsafe: set[Path] = set()
 _inherited: list[object] = []
@@ -45,19 +45,19 @@ _inherited: list[object] = []
 
 @contextmanager
 def no_fork() -> Iterator[None]:
-    with _gate.changed:
-        _gate.changed.wait_for(lambda: not _gate.forking)
-        _gate.opening += 1
+    with _state.changed:
+        _state.changed.wait_for(lambda: not _state.forking)
+        _state.opening += 1
     try:
         yield
     finally:
-        with _gate.changed:
-            _gate.opening -= 1
-            _gate.changed.notify_all()
+        with _state.changed:
+            _state.opening -= 1
+            _state.changed.notify_all()
 
 
 def watch(reservoir: Forkable) -> None:
-    with _gate.changed:
+    with _state.changed:
         _open.add(reservoir)
 
 
@@ -82,24 +82,24 @@ def dispose(path: Path, connections: list[Database], *, idle: bool) -> None:
 
 
 def _before() -> None:
-    _gate.changed.acquire()
-    _gate.changed.wait_for(lambda: not _gate.forking)
-    _gate.forking = True
-    _gate.changed.wait_for(lambda: not _gate.opening)
-    _gate.paused = [(each, each.pause_for_fork(_gate.pauses, _WAIT_SECONDS)) for each in _open]
+    _state.changed.acquire()
+    _state.changed.wait_for(lambda: not _state.forking)
+    _state.forking = True
+    _state.changed.wait_for(lambda: not _state.opening)
+    _state.paused = [(each, each.pause_for_fork(_state.pauses, _WAIT_SECONDS)) for each in _open]
 
 
 def _in_parent() -> None:
-    _gate.paused = []
-    _gate.pauses.close()
-    _gate.forking = False
-    _gate.changed.notify_all()
-    _gate.changed.release()
+    _state.paused = []
+    _state.pauses.close()
+    _state.forking = False
+    _state.changed.notify_all()
+    _state.changed.release()
 
 
 def _in_child() -> None:
-    global _gate
-    inherited, _gate = _gate, _Gate()
+    global _state
+    inherited, _state = _state, _ForkState()
     _inherited.append(inherited)  # unwinding its pauses could wait for threads that are gone
     for reservoir, writer_was_idle in inherited.paused:
         reservoir.disown_after_fork(writer_was_idle)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 
-from reservoir.engine.posture import Health
+from reservoir.engine.posture import Posture
 from reservoir.model.errors import ReservoirClosed, StorageFailed
 from reservoir.storage.context import Write
 from reservoir.storage.queue import claims, keys, retention
@@ -32,13 +32,13 @@ class Maintenance:
     def __init__(
         self,
         store: Store,
-        health: Health,
+        posture: Posture,
         turn: Callable[[float], AbstractContextManager[None]],
         turn_is_wanted: Callable[[], bool],
         committed: Callable[[Write], None],
     ) -> None:
         self._store = store
-        self._health = health
+        self._posture = posture
         self._turn = turn
         self._turn_is_wanted = turn_is_wanted
         self._committed = committed
@@ -60,7 +60,7 @@ class Maintenance:
             self._attempt(self._store.tend_files, in_background=False)
             self._attempt(self._store.secure_recovered, in_background=False)
         except StorageFailed as error:
-            self._health.failed(error)
+            self._posture.failed(error)
             if error.reason not in ("storage_full", "storage_busy"):
                 raise
         if in_background:
@@ -92,10 +92,10 @@ class Maintenance:
                 break
             chores.popleft()
         if failure:
-            self._health.failed(failure)
+            self._posture.failed(failure)
         else:
             self._store.peers.note_maintenance(self._store.now())
-        self._health.review()
+        self._posture.review()
         if failure:
             raise failure
         return more
@@ -118,7 +118,7 @@ class Maintenance:
                         has_waited = time.monotonic() - started >= _BACKGROUND_LOCK_SECONDS / 2
                         if error.reason != "storage_busy" or not has_waited:
                             raise
-                    self._health.damage()
+                    self._posture.damage()
                     if self._turn_is_wanted():
                         break
 
@@ -143,7 +143,7 @@ class Maintenance:
     def _take_stock(self, write: Write) -> bool:
         """Move the latches, and after a failure write something to see if storage works again."""
         write.relatch()
-        write.changed = self._health.failure is not None and not self._health.damage()
+        write.changed = self._posture.failure is not None and not self._posture.damage()
         return False
 
 

@@ -28,7 +28,7 @@ _CHECK_FILES_SECONDS = 0.25
 _LOG_REOPENING_SECONDS = 30.0
 
 
-class Health:
+class Posture:
     def __init__(self, store: Store, tally: Tally) -> None:
         self._store = store
         self._tally = tally
@@ -48,7 +48,7 @@ class Health:
                 self.failed(error)
         return self._damage
 
-    def posture(self, view: View, available: int | None) -> ReservoirError | None:
+    def refusal(self, view: View, available: int | None) -> ReservoirError | None:
         """The reason that producers are refused, or None if they are admitted."""
         limits, peers = view.settings.limits, self._store.peers
         admission.relatch(limits, view.ledger, available)
@@ -84,7 +84,7 @@ class Health:
     def review(self) -> None:
         """Bring the log and other processes up to date. Maintenance calls this."""
         with self._store.read() as view:
-            refusal = self.posture(view, self._store.headroom.disk().available)
+            refusal = self.refusal(view, self._store.headroom.disk().available)
         self._tell_peers()
         if refusal:
             if refusal.reason != self._logged:

@@ -1,6 +1,6 @@
 """The snapshot, from the ledger, a few index lookups and the sizes of two files."""
 
-from reservoir.engine.posture import Health
+from reservoir.engine.posture import Posture
 from reservoir.engine.tally import Tally
 from reservoir.files import size_of
 from reservoir.model import admission
@@ -11,10 +11,10 @@ from reservoir.storage.queue import backlog, keys
 from reservoir.storage.store import Store
 
 
-def snapshot(view: View, store: Store, health: Health, tally: Tally) -> Snapshot:
+def take(view: View, store: Store, posture: Posture, tally: Tally) -> Snapshot:
     ledger, limits = view.ledger, view.settings.limits
     available, total = store.headroom.disk()
-    refusal = health.posture(view, available)
+    refusal = posture.refusal(view, available)
     oldest_seconds = backlog.oldest_pending_seconds(view)
     return Snapshot(
         admitting=refusal is None,

@@ -17,11 +17,11 @@ from itertools import takewhile
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
-from reservoir.interrupts import block
+from reservoir.interrupts import interrupt_safe
 from reservoir.model.errors import InvalidRequest, StorageFailed
 from reservoir.storage.sqlite.database import BUSY_SECONDS
 
-Request = TypeVar("Request")
+T = TypeVar("T")
 
 # How often a waiting caller looks for itself, in case the one before it failed to wake it.
 _LOOK_SECONDS = 0.1
@@ -46,13 +46,13 @@ class _Ticket:
         return self._untaken.pop("requests", False)
 
 
-class GroupCommit(Generic[Request]):
-    def __init__(self, commit: Callable[[Sequence[Request]], list[Any]]) -> None:
+class GroupCommit(Generic[T]):
+    def __init__(self, commit: Callable[[Sequence[T]], list[Any]]) -> None:
         """`commit` returns an outcome for each request: its result, or an exception."""
         self._commit = commit
         self._line: list[_Ticket] = []
 
-    def submit(self, requests: Sequence[Request]) -> list[Any]:
+    def submit(self, requests: Sequence[T]) -> list[Any]:
         ticket = _Ticket(requests)
         try:
             self._wait_for_turn(ticket, BUSY_SECONDS)
@@ -67,7 +67,7 @@ class GroupCommit(Generic[Request]):
             raise StorageFailed("outcome_unknown", "the thread that was committing was interrupted")
         return ticket.outcomes
 
-    @block
+    @interrupt_safe
     def turn(
         self, wait_seconds: float = BUSY_SECONDS, *, urgent: bool = False
     ) -> Generator[None, None, None]:

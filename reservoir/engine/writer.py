@@ -5,7 +5,7 @@ from copy import copy
 from itertools import groupby
 from typing import Any
 
-from reservoir.engine.posture import Health
+from reservoir.engine.posture import Posture
 from reservoir.engine.tally import Tally
 from reservoir.engine.waiting import Listeners
 from reservoir.model.batches import Batch
@@ -25,16 +25,16 @@ Request = Batch | Callable[[Write], Any]
 """Events to append, or work that drains. Work that raises a refusal leaves the file sound."""
 
 # Trying the members of a group one by one would only repeat the wait, or risk a second copy.
-_SHARED_FATES = ("storage_busy", "outcome_unknown")
+_NOT_WORTH_SPLITTING = ("storage_busy", "outcome_unknown")
 _NO_ROOM = (CapacityRefused, StorageFailed)
 
 
 class Writer:
     """For whoever has the turn."""
 
-    def __init__(self, store: Store, health: Health, tally: Tally, listeners: Listeners) -> None:
+    def __init__(self, store: Store, posture: Posture, tally: Tally, listeners: Listeners) -> None:
         self._store = store
-        self._health = health
+        self._posture = posture
         self._tally = tally
         self._listeners = listeners
 
@@ -45,7 +45,7 @@ class Writer:
             return [ReservoirClosed() for _ in requests]
         appends = list(map(type, requests)).count(Batch)
         try:
-            if appends == len(requests) and not self._health.damage():
+            if appends == len(requests) and not self._posture.damage():
                 outcomes, write = store.write(ingest.append, requests, draining=False)
             elif len(requests) == 1 and not appends and not _is_large(first):
                 outcomes, write = store.drain(self._run, requests)
@@ -55,7 +55,7 @@ class Writer:
             if store.commit_has_begun and not isinstance(error, ReservoirError):
                 raise  # a caller's interrupt: the group may be on disk, and must not be tried again
             reason = getattr(error, "reason", None)
-            if len(requests) > 1 and reason not in _SHARED_FATES:
+            if len(requests) > 1 and reason not in _NOT_WORTH_SPLITTING:
                 return [self.commit((request,))[0] for request in requests]
             if reason == "storage_full" and _is_large(first):
                 return [self._in_parts(first)]
@@ -69,8 +69,8 @@ class Writer:
     def committed(self, write: Write) -> None:
         self._tally.committed(write)
         if write.changed:
-            if self._health.failure:
-                self._health.recovered()
+            if self._posture.failure:
+                self._posture.recovered()
             elif (
                 other := self._store.peers.failure(write.now)
             ) and other.reason != "storage_corrupt":
@@ -81,12 +81,12 @@ class Writer:
         """Admission has said that there is no room now."""
         if isinstance(refusal, StorageFailed):
             self._tally.failed(refusal)
-        self._health.refused(refusal)
+        self._posture.refused(refusal)
 
     def told(self, error: Exception) -> Exception:
         """Count a failure, and give its caller a copy of its own to raise."""
         if isinstance(error, StorageFailed):
-            self._health.failed(error)
+            self._posture.failed(error)
         if not isinstance(error, ReservoirError):
             return error
         told = copy(error)
@@ -98,7 +98,7 @@ class Writer:
         for kind, alike in groupby(requests, type):
             if kind is not Batch:
                 outcomes += [_outcome(work, write) for work in alike]
-            elif damage := self._health.damage():
+            elif damage := self._posture.damage():
                 outcomes += [copy(damage) for _ in alike]
             else:
                 outcomes += ingest.append(write, list(alike))

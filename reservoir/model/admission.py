@@ -39,7 +39,7 @@ class Shortage(IntEnum):
 
 
 # These stop the database from growing, whatever the filesystem says is free.
-UNSEEN = (Shortage.QUOTA, Shortage.FILE_SIZE)
+HIDDEN_SHORTAGES = (Shortage.QUOTA, Shortage.FILE_SIZE)
 
 _CAUSES_AND_CURES: dict[int, tuple[str, str]] = {
     Shortage.QUOTA: ("the disk quota is used up (EDQUOT)", "Raise the disk quota"),
@@ -184,7 +184,7 @@ def latch(limits: Limits, usage: Usage, refused: ReservoirError) -> None:
         relatch(limits, usage, None)
 
 
-def is_short(available: int | None) -> bool:
+def disk_is_full(available: int | None) -> bool:
     """Whether the disk is, for practical purposes, full."""
     return available is not None and available < MARGIN_BYTES
 

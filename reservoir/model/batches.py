@@ -18,7 +18,7 @@ BYTES = "application/octet-stream"
 HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 
-Row = tuple[int, str | None, str, str | None, bytes]
+NewRow = tuple[int, str | None, str, str | None, bytes]
 """Size, key, content type, headers as JSON, body."""
 
 
@@ -33,7 +33,7 @@ class Key(NamedTuple):
 class Batch(Struct, gc=False):
     """Events that are stored together or not at all."""
 
-    rows: list[Row]
+    rows: list[NewRow]
     sizes: list[int]
     keys: dict[int, Key] | None  # by the position of the first event that each covers
 
@@ -51,7 +51,7 @@ def many(values: Iterable[object], key: str | None, content_type: str | None) ->
     if isinstance(values, str | bytes | bytearray | Mapping) or not isinstance(values, Iterable):
         raise InvalidRequest(f"append_many takes a list of events, not {type(values).__name__}")
     extra, _, plain_type, _, _ = _row(b"", None, content_type, None)
-    rows: list[Row] = [
+    rows: list[NewRow] = [
         (len(value) + extra, None, plain_type, None, value)
         if type(value) is bytes
         else _member(value, content_type)
@@ -65,7 +65,7 @@ def many(values: Iterable[object], key: str | None, content_type: str | None) ->
     return Batch(rows, [row[0] for row in rows], keys if rows else None)
 
 
-def _member(value: object, content_type: str | None) -> Row:
+def _member(value: object, content_type: str | None) -> NewRow:
     if isinstance(value, NewEvent):
         return _row(value.body, value.key, value.content_type or content_type, value.headers)
     return _row(value, None, content_type, None)
@@ -73,7 +73,7 @@ def _member(value: object, content_type: str | None) -> Row:
 
 def _row(
     value: object, key: str | None, content_type: str | None, headers: Mapping[str, str] | None
-) -> Row:
+) -> NewRow:
     if type(value) is bytes:
         body, usual_type = value, BYTES
     elif isinstance(value, bytes | bytearray | memoryview):
@@ -113,7 +113,7 @@ def _headers_size(headers: Mapping[str, str]) -> int:
     return size
 
 
-def _key(key: str, rows: Sequence[Row]) -> Key:
+def _key(key: str, rows: Sequence[NewRow]) -> Key:
     if not (name := _utf8("the key", key)):
         raise _invalid("the key is empty")
     digest = sha256()

@@ -27,7 +27,7 @@ def checked_seconds(name: str, value: object) -> float:
 
 
 @dataclass(frozen=True)
-class _Stored:
+class _RemembersNamedFields:
     """Remembers which fields the caller named, since only those change in the file."""
 
     def __new__(cls, *_: Any, **named: Any) -> Self:
@@ -40,7 +40,7 @@ class _Stored:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limits(_Stored):
+class Limits(_RemembersNamedFields):
     """When new events are refused. `None` disables a limit; exactly at a limit is accepted."""
 
     max_event_bytes: int | None = MIB
@@ -65,7 +65,7 @@ class Limits(_Stored):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Retention(_Stored):
+class Retention(_RemembersNamedFields):
     """How long things are kept, in seconds or as a timedelta. `None` is for ever."""
 
     pending: float | timedelta | None = None
@@ -83,7 +83,7 @@ class Retention(_Stored):
 
 
 @dataclass(frozen=True)
-class Settings:
+class StoredSettings:
     """All that a file stores about how it is to be run."""
 
     limits: Limits

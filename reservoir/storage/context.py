@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from reservoir.model import admission
-from reservoir.model.limits import Settings
+from reservoir.model.limits import StoredSettings
 from reservoir.storage.queue.bookmarks import Bookmarks
 from reservoir.storage.queue.ledger import Ledger
 from reservoir.storage.sqlite.database import Database
@@ -16,7 +16,7 @@ STEP_ROWS_WHEN_FULL = 128
 class View(Struct):
     db: Database
     ledger: Ledger
-    settings: Settings
+    settings: StoredSettings
     now: float
     wall_time: float
     bookmarks: Bookmarks
@@ -30,7 +30,7 @@ class Write(View):
     changes_before: int
     # Random, so that ids stay unique where seqs repeat: across files, and after a restore.
     commit_id: int
-    disk_promised: int = 0  # to the events admitted so far
+    disk_admitted: int = 0  # to the events admitted so far
     changed: bool = False
     accepted: int = 0
     duplicates: int = 0
@@ -39,19 +39,19 @@ class Write(View):
     def relatch(self) -> None:
         admission.relatch(self.settings.limits, self.ledger, self.available)
 
-    def unpromised(self) -> int | None:
-        return None if self.available is None else max(self.available - self.disk_promised, 0)
+    def free_after_admitted(self) -> int | None:
+        return None if self.available is None else max(self.available - self.disk_admitted, 0)
 
     @property
-    def is_short(self) -> bool:
+    def disk_is_full(self) -> bool:
         """Whether it is living on the headroom."""
-        return bool(self.ledger.headroom_spent) or admission.is_short(self.available)
+        return bool(self.ledger.headroom_spent) or admission.disk_is_full(self.available)
 
     @property
     def step_rows(self) -> int:
-        return STEP_ROWS_WHEN_FULL if self.is_short else STEP_ROWS
+        return STEP_ROWS_WHEN_FULL if self.disk_is_full else STEP_ROWS
 
     def under_pressure(self) -> bool:
         """Whether admission is shut for want of disk, so that space matters more than history."""
         self.relatch()
-        return bool(self.ledger.disk_latch or self.is_short)
+        return bool(self.ledger.disk_latch or self.disk_is_full)

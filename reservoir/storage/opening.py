@@ -10,14 +10,14 @@ from reservoir.files import size_of
 from reservoir.model import admission
 from reservoir.model.admission import Shortage
 from reservoir.model.errors import InvalidRequest, ReservoirError, StorageFailed
-from reservoir.model.limits import MAX_INTEGER, Limits, Retention, Settings, checked_integer
+from reservoir.model.limits import MAX_INTEGER, Limits, Retention, StoredSettings, checked_integer
 from reservoir.storage import clock
 from reservoir.storage.clock import Clock
 from reservoir.storage.queue import ledger
 from reservoir.storage.space.headroom import WAL_BYTES, Headroom
 from reservoir.storage.sqlite import schema
 from reservoir.storage.sqlite.database import BUSY_SECONDS, PAGE_BYTES, Database, Durability
-from reservoir.storage.sqlite.faults import translated
+from reservoir.storage.sqlite.faults import as_storage_failures
 
 
 @dataclass(frozen=True)
@@ -45,13 +45,15 @@ class Options:
             raise InvalidRequest("owner must be a name")
         checked_integer("first_seq", self.first_seq, 1, MAX_INTEGER // 2)
 
-    def new_settings(self) -> Settings:
-        return Settings(Limits(), Retention(), self.owner).changed(self.limits, self.retention)
+    def new_settings(self) -> StoredSettings:
+        return StoredSettings(Limits(), Retention(), self.owner).changed(
+            self.limits, self.retention
+        )
 
 
 def connect(path: Path, headroom: Headroom, options: Options) -> Database:
     may_create = options.create and not options.read_only
-    with translated():
+    with as_storage_failures():
         _look_before_opening(path, headroom, options, may_create)
         if not options.read_only:
             headroom.match_database()  # they may have followed it when it was made read-only
@@ -68,7 +70,7 @@ def connect(path: Path, headroom: Headroom, options: Options) -> Database:
             elif not _made_room(error, headroom, shortage):
                 raise _cannot_open(path, error, shortage) from error
         else:
-            if shortage in admission.UNSEEN and not options.read_only:
+            if shortage in admission.HIDDEN_SHORTAGES and not options.read_only:
                 db.shortage = shortage
             return db
 
@@ -100,7 +102,7 @@ def _look_before_opening(
 
 
 def _connect(path: Path, headroom: Headroom, options: Options, may_create: bool) -> Database:
-    with translated():
+    with as_storage_failures():
         found_wal = headroom.wal.exists()
         db = Database(path, create=may_create)
         try:
@@ -166,7 +168,7 @@ def _may_be_full(error: StorageFailed, shortage: Shortage | None) -> bool:
 def _made_room(error: StorageFailed, headroom: Headroom, shortage: Shortage | None) -> bool:
     if shortage is Shortage.FILE_SIZE or not _may_be_full(error, shortage):
         return False
-    with translated():
+    with as_storage_failures():
         return headroom.release()
 
 

@@ -9,7 +9,7 @@ from typing import TypeVar, TypeVarTuple
 import apsw
 from msgspec.structs import replace
 
-from reservoir.interrupts import block
+from reservoir.interrupts import interrupt_safe
 from reservoir.model import admission
 from reservoir.model.errors import ReservoirError, StorageFailed
 from reservoir.storage import opening
@@ -20,7 +20,7 @@ from reservoir.storage.queue import keys, ledger
 from reservoir.storage.queue.bookmarks import Bookmarks
 from reservoir.storage.space import reclaiming
 from reservoir.storage.space.headroom import Headroom
-from reservoir.storage.sqlite.faults import translated
+from reservoir.storage.sqlite.faults import as_storage_failures
 from reservoir.storage.sqlite.readers import Readers
 
 log = logging.getLogger(__name__)
@@ -44,9 +44,9 @@ class Store:
         self._options = options
         self._random = Random()
         self._bookmarks = Bookmarks()
-        self._left: tuple[int, ledger.Ledger] | None = None  # by the last commit here
+        self._cached_ledger: tuple[int, ledger.Ledger] | None = None  # by the last commit here
         try:
-            with translated():
+            with as_storage_failures():
                 self.peers.attach(writable=not self.read_only)
                 stored = ledger.load(self.db)
                 self._time = ReservoirTime(options.clock, stored)
@@ -64,13 +64,13 @@ class Store:
     def now(self) -> float:
         return self._time.estimate()
 
-    @block
+    @interrupt_safe
     def read(self) -> Generator[View, None, None]:
         if self.read_only:
             self.peers.attach(writable=False)  # a writer may have made the file since
         bookmarks = replace(self._bookmarks)
         with self.readers.lend() as db:
-            with translated():
+            with as_storage_failures():
                 stored = ledger.load(db)
             self.settings = settings = ledger.decode_settings(stored.settings)
             now, wall_time = self._time.now(stored), self._options.clock.time()
@@ -108,16 +108,16 @@ class Store:
         if self.db.in_transaction:  # an interrupt cut the last rollback short
             self.rollback()
         available = self.headroom.disk().available
-        if self.db.shortage or (draining and admission.is_short(available)):
-            with translated():
+        if self.db.shortage or (draining and admission.disk_is_full(available)):
+            with as_storage_failures():
                 reclaiming.make_room(self.db, self.headroom, self.path)
         self.db.begin()
         # The version changes with any commit, by any connection.
-        if self._left and self._left[0] == self.db.data_version():
-            stored = self._left[1]
+        if self._cached_ledger and self._cached_ledger[0] == self.db.data_version():
+            stored = self._cached_ledger[1]
         else:
             stored = ledger.load(self.db)
-        self._left = None
+        self._cached_ledger = None
         if draining:
             largest = reclaiming.largest_database(self.path, available, stored.headroom_spent)
             self.db.limit_growth(largest)
@@ -144,7 +144,7 @@ class Store:
             self._time.stamp(write.ledger)
             ledger.save(self.db, write.ledger)
         self.commit_has_begun = True
-        self._left = self.db.commit(), write.ledger
+        self._cached_ledger = self.db.commit(), write.ledger
         write.bookmarks.learn_from(self._bookmarks)
         self._bookmarks = write.bookmarks
 
@@ -163,12 +163,12 @@ class Store:
 
     def give_way(self) -> bool:
         """Give up some headroom after `storage_full`. Returns False if none is left."""
-        with translated():
+        with as_storage_failures():
             return reclaiming.give_way(self.db, self.headroom, self.path)
 
     def check_files(self) -> None:
         """For any thread. SQLite would go on committing to a file that no restart could find."""
-        with translated():
+        with as_storage_failures():
             if self._find_inodes() != self._inodes and not self.closed:
                 detail = f"{self.path} or its -wal file was deleted or replaced while in use"
                 raise StorageFailed("storage_corrupt", detail)
@@ -177,7 +177,7 @@ class Store:
         """Checkpoint, trim the WAL, and restore the headroom if there is room for it."""
         self.check_files()
         self.peers.attach(writable=True)
-        with translated():
+        with as_storage_failures():
             reclaiming.checkpoint(self.db, self.headroom, self.path)
             reclaiming.trim_wal(self.db, self.headroom)
             reclaiming.restore_headroom(self.db, self.headroom)
@@ -188,15 +188,15 @@ class Store:
         If its sync had failed, those frames can be read but will never reach the disk, and the
         ones before them would be replayed over the checkpoint. So the WAL must start over.
         """
-        with translated():
+        with as_storage_failures():
             if reclaiming.is_checkpointed(self.db):
-                self.db.touch()
+                self.db.commit_nothing()
 
     def close(self) -> None:
         """Can be repeated, to finish a close that was interrupted."""
         self.closed = True
         self.peers.detach()
-        with translated():
+        with as_storage_failures():
             self.readers.close()
             try:
                 if self.db and self.headroom.lacks_standbys():

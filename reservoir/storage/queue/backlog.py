@@ -9,15 +9,15 @@ from typing import Any, NamedTuple, get_args
 
 import msgspec
 
-from reservoir.interrupts import block
+from reservoir.interrupts import interrupt_safe
 from reservoir.model.events import Event, State
 from reservoir.storage.context import View
-from reservoir.storage.queue.bookmarks import Run
+from reservoir.storage.queue.bookmarks import SeqRange
 from reservoir.storage.queue.ledger import PENDING, REPLAYING
 
 STATES: tuple[State, ...] = get_args(State)
 
-Row = tuple[Any, ...]
+EventRow = tuple[Any, ...]
 SEQ, SIZE, STATE, DUE_AT, COMMIT_ID = range(5)
 _seq = itemgetter(SEQ)
 
@@ -60,12 +60,12 @@ _LISTINGS: dict[State | None, Query] = {
 _decode_headers = msgspec.json.Decoder(dict[str, str]).decode
 
 
-@block
-def scan(view: View, query: Query, after: int) -> Generator[Iterator[Row], None, None]:
+@interrupt_safe
+def scan(view: View, query: Query, after: int) -> Generator[Iterator[EventRow], None, None]:
     """A cursor left open would hold its connection to an old view, from which it cannot write."""
     touched, fresh = view.db.cursor(), view.db.cursor()
     try:
-        rows: Iterator[Row] = touched.execute(query.touched, {"after": after})
+        rows: Iterator[EventRow] = touched.execute(query.touched, {"after": after})
         if query.with_fresh:
             first = next(rows, None)
             untouched = _fresh(view, after, partial(fresh.execute, _FRESH))
@@ -80,7 +80,7 @@ def scan(view: View, query: Query, after: int) -> Generator[Iterator[Row], None,
         raise
 
 
-def _fresh(view: View, after: int, select: Callable[[Run], Iterable[Any]]) -> Iterator[Any]:
+def _fresh(view: View, after: int, select: Callable[[SeqRange], Iterable[Any]]) -> Iterator[Any]:
     """The fresh events. No index finds them, so the touched ones between are walked over once."""
     bookmarks, at = view.bookmarks, max(after, view.ledger.fresh_seq - 1)
     for run in bookmarks.maybe_fresh(at):
@@ -92,7 +92,7 @@ def _fresh(view: View, after: int, select: Callable[[Run], Iterable[Any]]) -> It
     bookmarks.note_touched(at, view.ledger.next_seq - 1)
 
 
-def note_taken(view: View, after: int, last: int) -> None:
+def note_touched_up_to(view: View, after: int, last: int) -> None:
     """Record that every fresh event after one seq, up to another, has just been touched."""
     ledger = view.ledger
     if after >= ledger.fresh_seq:
@@ -102,9 +102,9 @@ def note_taken(view: View, after: int, last: int) -> None:
         ledger.fresh_seq = last + 1
 
 
-def take(rows: Iterable[Row], limit: int, max_bytes: int) -> list[Row]:
+def take(rows: Iterable[EventRow], limit: int, max_bytes: int) -> list[EventRow]:
     """The first rows that fit, but at least one, so that a large event cannot block the rest."""
-    taken: list[Row] = []
+    taken: list[EventRow] = []
     for row in rows:
         max_bytes -= row[SIZE]
         if max_bytes < 0 and taken:
@@ -120,7 +120,7 @@ def events(view: View, state: State | None, after: int, limit: int, max_bytes: i
         return as_events(take(rows, limit, max_bytes), None)
 
 
-def as_events(rows: Iterable[Row], token: int | None) -> list[Event]:
+def as_events(rows: Iterable[EventRow], token: int | None) -> list[Event]:
     """The events as they were read or, given a token, as its claim leaves them."""
     claimed = token is not None
     return [

@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from reservoir.model.limits import MAX_INTEGER
 
-Run = tuple[int, int]
+SeqRange = tuple[int, int]
 """The seqs after the first number, up to and including the second."""
 
 _MAX_RUNS = 128
@@ -22,10 +22,10 @@ _MAX_RUNS = 128
 
 class Bookmarks(Struct, gc=False):
     # Where no event is fresh, in order. An event never becomes fresh again, whoever writes.
-    touched: tuple[Run, ...] = ()
+    touched: tuple[SeqRange, ...] = ()
     # The first seqs of the keys that the sweep has got to, and has got to in revisiting.
     keys_front: int = 0
-    keys_behind: int = 0
+    keys_revisited: int = 0
     # No key, delivered event or dead letter has an earlier `since` than these.
     keys_since: float = -math.inf
     delivered_since: float = -math.inf
@@ -44,7 +44,7 @@ class Bookmarks(Struct, gc=False):
             others.remove(min(others, key=lambda run: run[1] - run[0]))
         self.touched = tuple(sorted([*others, (after, last)]))
 
-    def maybe_fresh(self, after: int) -> Iterator[Run]:
+    def maybe_fresh(self, after: int) -> Iterator[SeqRange]:
         """What lies between the touched runs, from `after` on."""
         runs = self.touched
         for start, last in runs[bisect_right(runs, after, key=itemgetter(1)) :]:

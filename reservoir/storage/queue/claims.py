@@ -11,13 +11,13 @@ from reservoir.model.events import Event
 from reservoir.model.limits import MAX_INTEGER
 from reservoir.storage.context import STEP_ROWS_WHEN_FULL, Write
 from reservoir.storage.queue import backlog, retention, transitions
-from reservoir.storage.queue.backlog import COMMIT_ID, DUE_AT, SEQ, SIZE, STATE, Row
+from reservoir.storage.queue.backlog import COMMIT_ID, DUE_AT, SEQ, SIZE, STATE, EventRow
 from reservoir.storage.queue.ledger import PENDING, REPLAYING
 from reservoir.storage.queue.transitions import Transition
 from reservoir.storage.space import last_pages
 from reservoir.storage.sqlite.database import as_json
 
-Leases = Mapping[int, Sequence[int]]
+SeqsByToken = Mapping[int, Sequence[int]]
 """Seqs by the token of their claim."""
 
 _LOST = """
@@ -30,8 +30,8 @@ WHERE token IS NOT :token
 class Settling:
     """An ack or the like, which may be done in parts where it would not fit as a whole."""
 
-    settle: Callable[[Write, Leases], int | StorageFailed]
-    leases: Leases
+    settle: Callable[[Write, SeqsByToken], int | StorageFailed]
+    leases: SeqsByToken
 
     def __call__(self, write: Write) -> int | StorageFailed:
         return self.settle(write, self.leases)
@@ -53,10 +53,12 @@ def claim(
         raise InvalidRequest("an ordered claim skips nothing, so it cannot take `after`")
     only_oldest = last_pages.is_on_last_pages(write)
     query = backlog.UNSETTLED if ordered or is_outbox or only_oldest else backlog.DUE
-    if write.is_short:
+    if write.disk_is_full:
         # Claim no more than there are pages to record it in. Acks then free more.
         limit = min(
-            limit, max(last_pages.for_states(write), last_pages.STATES_PER_PAGE), write.step_rows
+            limit,
+            max(last_pages.room_for_states(write), last_pages.STATES_PER_PAGE),
+            write.step_rows,
         )
         if query is backlog.DUE and last_pages.fresh_must_wait(write):
             query = backlog.DUE_AGAIN
@@ -81,7 +83,7 @@ def claim(
     sizes = [row[SIZE] for row in rows if row[STATE] == PENDING]
     write.ledger.move(PENDING, REPLAYING, len(sizes), sum(sizes))
     if query.with_fresh:
-        backlog.note_taken(write, after, rows[-1][SEQ])
+        backlog.note_touched_up_to(write, after, rows[-1][SEQ])
     return backlog.as_events(rows, token)
 
 
@@ -99,13 +101,13 @@ def release_due(write: Write, at_least: int = 0) -> bool:
     return transitions.apply(write, transitions.FALL_DUE, [seq for (seq,) in ended]) == limit
 
 
-def ack(write: Write, leases: Leases) -> int:
+def ack(write: Write, leases: SeqsByToken) -> int:
     keep = retention.keeps_delivered(write)
     before = write.ledger.pending_rows
 
     def account() -> None:
         write.acknowledged += (count := before - write.ledger.pending_rows)
-        retention.pay_for_delivered(write, count)
+        retention.prune_after_ack(write, count)
 
     try:
         count = _settle(write, transitions.ACK if keep else transitions.ACK_AND_FORGET, leases)
@@ -116,32 +118,32 @@ def ack(write: Write, leases: Leases) -> int:
     return count
 
 
-def retry(write: Write, leases: Leases, delay_seconds: float, error: str | None) -> int:
+def retry(write: Write, leases: SeqsByToken, delay_seconds: float, error: str | None) -> int:
     due_at = write.now + delay_seconds if delay_seconds else 0
     error = last_pages.fitted_error(write, error, _count(leases))
     return _settle(write, transitions.RETRY, leases, due_at=due_at, error=error)
 
 
-def dead_letter(write: Write, leases: Leases, error: str | None) -> int | StorageFailed:
+def dead_letter(write: Write, leases: SeqsByToken, error: str | None) -> int | StorageFailed:
     """A refusal is returned: raising it would give up headroom to make the dead letters fit."""
     if write.settings.owner is not None:
         raise InvalidRequest("nothing is dead-lettered in an outbox: retry it, or acknowledge it")
     if refusal := last_pages.refuse_dead_letters(write, _count(leases)):
         return refusal
-    retention.pay_for_dead_letters(write, _count(leases))
+    retention.purge_before_rejecting(write, _count(leases))
     error = last_pages.fitted_error(write, error, _count(leases))
     return _settle(write, transitions.REJECT, leases, error=error)
 
 
-def extend(write: Write, leases: Leases, lease_seconds: float) -> int:
+def extend(write: Write, leases: SeqsByToken, lease_seconds: float) -> int:
     return _settle(write, transitions.EXTEND, leases, due_at=write.now + lease_seconds)
 
 
-def _count(leases: Leases) -> int:
+def _count(leases: SeqsByToken) -> int:
     return sum(map(len, leases.values()))
 
 
-def _settle(write: Write, transition: Transition, leases: Leases, **values: object) -> int:
+def _settle(write: Write, transition: Transition, leases: SeqsByToken, **values: object) -> int:
     """What a claim has already settled is neither counted nor lost."""
     settled = 0
     lost: set[int] = set()
@@ -156,9 +158,11 @@ def _settle(write: Write, transition: Transition, leases: Leases, **values: obje
     return settled
 
 
-def _whole_commits(write: Write, rows: Iterable[Row], limit: int, max_bytes: int) -> list[Row]:
-    """Run on to the end of the commit in which a limit is reached."""
-    taken: list[Row] = []
+def _whole_commits(
+    write: Write, rows: Iterable[EventRow], limit: int, max_bytes: int
+) -> list[EventRow]:
+    """SeqRange on to the end of the commit in which a limit is reached."""
+    taken: list[EventRow] = []
     for _, members in groupby(rows, itemgetter(COMMIT_ID)):
         commit = list(members)
         if any(row[DUE_AT] > write.now for row in commit):

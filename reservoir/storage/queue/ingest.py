@@ -5,7 +5,7 @@ from functools import cache
 from itertools import chain, count, islice, repeat
 
 from reservoir.model import admission
-from reservoir.model.batches import Batch, Row
+from reservoir.model.batches import Batch, NewRow
 from reservoir.model.errors import InvalidEvent, ReservoirError
 from reservoir.model.events import Receipt
 from reservoir.storage.context import Write
@@ -24,7 +24,7 @@ def append(
     write.relatch()
     if write.db.peers.refused(write.now):
         return _one_by_one(write, batches, allowance)
-    rows: list[Row] = []
+    rows: list[NewRow] = []
     sizes: list[int] = []
     for batch in batches:
         if batch.keys:
@@ -50,7 +50,7 @@ def _one_by_one(
 ) -> Outcomes:
     first_seq = write.ledger.next_seq
     known = keys.find(write, batches)
-    admitted: list[Row] = []
+    admitted: list[NewRow] = []
     admitted_keys: list[KnownKey] = []
     outcomes: Outcomes = []
     for batch in batches:
@@ -84,7 +84,7 @@ def _refusal(
     limits, ledger = write.settings.limits, write.ledger
     rows, size = len(sizes), sum(sizes)
     refusal = admission.oversize(limits, sizes) or admission.refusal(
-        limits, ledger, write.unpromised(), rows, size
+        limits, ledger, write.free_after_admitted(), rows, size
     )
     if refusal and allowance and refusal.reason != "event_too_large":
         return None if allowance.take(limits, ledger, rows, size) else refusal
@@ -99,7 +99,7 @@ def _update_posture(write: Write, refused_sizes: list[int]) -> None:
     peers, rows, size = write.db.peers, len(refused_sizes), sum(refused_sizes)
     earlier_rows, earlier_size = peers.refused(write.now) or (0, 0)
     if earlier_rows > rows or earlier_size > size:
-        limits, free = write.settings.limits, write.unpromised()
+        limits, free = write.settings.limits, write.free_after_admitted()
         if not admission.refusal(limits, write.ledger, free, earlier_rows, earlier_size):
             peers.forget_refusals()
     if rows:
@@ -112,16 +112,16 @@ def _count(write: Write, sizes: list[int]) -> None:
     write.ledger.pending_rows += rows
     write.ledger.pending_bytes += size
     write.accepted += rows
-    write.disk_promised += admission.disk_cost(size)
+    write.disk_admitted += admission.disk_cost(size)
 
 
 def _without_duplicates(
     batch: Batch, known: dict[str, KnownKey], next_seq: int
-) -> tuple[list[Row], list[Receipt], dict[str, KnownKey]]:
+) -> tuple[list[NewRow], list[Receipt], dict[str, KnownKey]]:
     """The rows that are new, a receipt for every row, and the keys to remember."""
     if not batch.keys:
         return batch.rows, list(map(Receipt, count(next_seq), batch.sizes, repeat(False))), {}
-    rows: list[Row] = []
+    rows: list[NewRow] = []
     receipts: list[Receipt] = []
     new_keys: dict[str, KnownKey] = {}
     while (at := len(receipts)) < len(batch.rows):
@@ -144,7 +144,7 @@ def _without_duplicates(
     return rows, receipts, new_keys
 
 
-def _insert(write: Write, first_seq: int, rows: list[Row]) -> None:
+def _insert(write: Write, first_seq: int, rows: list[NewRow]) -> None:
     for start in range(0, len(rows), _ROWS_PER_STATEMENT):
         part = rows[start : start + _ROWS_PER_STATEMENT]
         shared = (first_seq + start, write.commit_id, write.wall_time, write.now)

@@ -82,8 +82,8 @@ def find_front(view: View) -> int:
 def sweep(write: Write, looks: int = _STEP_KEYS) -> bool:
     """One step. Returns whether there is more to do at once."""
     marks, keys_before = write.bookmarks, write.ledger.key_rows
-    behind, more_behind = _forget(write, marks.keys_behind, marks.keys_front + 1, looks)
-    marks.keys_behind = behind if more_behind else 0
+    behind, more_behind = _forget(write, marks.keys_revisited, marks.keys_front + 1, looks)
+    marks.keys_revisited = behind if more_behind else 0
     worth_going_on = more_behind and write.ledger.key_rows < keys_before
     marks.keys_front, more = _forget(write, marks.keys_front, _horizon(write), looks)
     return more or worth_going_on

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 from reservoir.model.errors import StorageFailed
-from reservoir.model.limits import Limits, Retention, Settings
+from reservoir.model.limits import Limits, Retention, StoredSettings
 from reservoir.storage.sqlite.database import Database
 
 PENDING, REPLAYING, DELIVERED, DEAD_LETTER = range(4)
@@ -112,15 +112,17 @@ def mismatch(stored: Ledger, true: Ledger) -> str:
     return ", ".join(f"{name} is {said}, not {was}" for name, said, was in figures if said != was)
 
 
-def encode_settings(settings: Settings) -> str:
+def encode_settings(settings: StoredSettings) -> str:
     return json.dumps(asdict(settings), separators=(",", ":"))
 
 
 @lru_cache(maxsize=64)
-def decode_settings(text: str) -> Settings:
+def decode_settings(text: str) -> StoredSettings:
     try:
         found = json.loads(text)
-        return Settings(Limits(**found["limits"]), Retention(**found["retention"]), found["owner"])
+        return StoredSettings(
+            Limits(**found["limits"]), Retention(**found["retention"]), found["owner"]
+        )
     except (KeyError, TypeError, ValueError) as error:
         raise StorageFailed(
             "storage_corrupt", f"the stored settings are damaged: {error}"

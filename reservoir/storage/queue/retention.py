@@ -32,7 +32,7 @@ def prune_delivered(write: Write) -> bool:
     return more
 
 
-def pay_for_delivered(write: Write, acknowledged: int) -> None:
+def prune_after_ack(write: Write, acknowledged: int) -> None:
     """Keep delivered events within their age and their cap, at a cost in step with the ack's."""
     if not acknowledged or not keeps_delivered(write):
         return
@@ -53,10 +53,10 @@ def pay_for_delivered(write: Write, acknowledged: int) -> None:
         transitions.apply(write, transitions.PRUNE, [seq for (seq,) in rows])
 
 
-def pay_for_dead_letters(write: Write, rejected: int) -> None:
+def purge_before_rejecting(write: Write, rejected: int) -> None:
     cutoff = write.now - lifetime(write.settings.retention.dead_letter)
     is_due = cutoff > -math.inf and write.bookmarks.dead_letter_since <= cutoff
-    if is_due and write.ledger.dead_letter_rows > FEW_ROWS and not write.is_short:
+    if is_due and write.ledger.dead_letter_rows > FEW_ROWS and not write.disk_is_full:
         since = _remove_old(write, DEAD_LETTER, transitions.PURGE, cutoff, rejected)
         write.bookmarks.dead_letter_since = since
 
@@ -71,13 +71,13 @@ def purge_old_dead_letters(write: Write) -> bool:
 
 def expire_pending(write: Write) -> bool:
     # On a full disk, expiry would use up the pages that draining needs, and free none.
-    if (age := write.settings.retention.pending) is None or write.is_short:
+    if (age := write.settings.retention.pending) is None or write.disk_is_full:
         return False
     cutoff = write.now - lifetime(age)
     fresh = [seq for seq, since in backlog.oldest_fresh(write, write.step_rows) if since <= cutoff]
     if fresh:
         transitions.touch(write, fresh)
-        backlog.note_taken(write, 0, fresh[-1])
+        backlog.note_touched_up_to(write, 0, fresh[-1])
     seqs, more = _oldest(write, PENDING, cutoff)
     transitions.apply(write, transitions.EXPIRE, seqs, error=_EXPIRED)
     return more

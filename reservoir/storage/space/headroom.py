@@ -24,7 +24,7 @@ from reservoir.model.admission import Shortage
 from reservoir.model.limits import MIB
 from reservoir.storage.sqlite import faults, permissions
 from reservoir.storage.sqlite.database import PAGE_BYTES, Database
-from reservoir.storage.sqlite.faults import is_callers_own, tolerated
+from reservoir.storage.sqlite.faults import is_from_signal_handler, tolerated
 
 WAL_BYTES = 3 * MIB
 SPARE_BYTES = 5 * MIB // 4
@@ -58,7 +58,7 @@ class Headroom:
         try:
             usage = psutil.disk_usage(self._folder)
         except OSError as error:
-            if is_callers_own(error):
+            if is_from_signal_handler(error):
                 raise
             return Disk(None, None)
         # Some network and FUSE filesystems answer with zeros instead of an error.
@@ -79,7 +79,7 @@ class Headroom:
                     self._files.headroom_probe.unlink(missing_ok=True)
                     _write_zeros(descriptor, min(size - start, BALLAST_BYTES))
         except OSError as error:
-            if is_callers_own(error):
+            if is_from_signal_handler(error):
                 raise
             if error.errno == errno.ENOSPC:
                 usage = os.statvfs(self._folder)
@@ -135,7 +135,9 @@ class Headroom:
                 try:
                     os.link(standby, name)
                 except OSError as error:
-                    if error.errno not in (errno.ENOSPC, errno.EDQUOT) or is_callers_own(error):
+                    if error.errno not in (errno.ENOSPC, errno.EDQUOT) or is_from_signal_handler(
+                        error
+                    ):
                         raise
                     # On tmpfs even a link takes an inode. The WAL borrows the one of the
                     # standby index, and then SQLite has it for an index of its own.

@@ -20,7 +20,7 @@ from reservoir.model.errors import CapacityRefused, StorageFailed
 from reservoir.storage.context import STEP_ROWS_WHEN_FULL, Write
 from reservoir.storage.space.headroom import SPARE_PAGES, free_within_file, has_spare
 from reservoir.storage.sqlite.database import PAGE_BYTES
-from reservoir.storage.sqlite.faults import translated
+from reservoir.storage.sqlite.faults import as_storage_failures
 
 # A row of state and its index entries take about 100 bytes; this leaves as much again.
 STATES_PER_PAGE = 20
@@ -35,8 +35,11 @@ _ERROR_BYTES = 80
 def free_pages(write: Write) -> int:
     """In the file, in its spare row, and in what the disk would let it grow by."""
     pages = write.db.pragma("freelist_count") + (SPARE_PAGES if has_spare(write.db) else 0)
-    if write.available is not None and write.ledger.headroom_spent not in admission.UNSEEN:
-        with translated():
+    if (
+        write.available is not None
+        and write.ledger.headroom_spent not in admission.HIDDEN_SHORTAGES
+    ):
+        with as_storage_failures():
             in_file = size_of(Path(write.db.filename)) // PAGE_BYTES
         # New pages are in the WAL or in memory, so the disk still counts their room as free.
         taken = max(write.db.pragma("page_count") - in_file, 0)
@@ -44,36 +47,39 @@ def free_pages(write: Write) -> int:
     return int(pages)
 
 
-def for_states(write: Write) -> int:
+def room_for_states(write: Write) -> int:
     """How many more events a claim may give a row of state. Negative if it has overdrawn."""
     return (free_pages(write) - _PAGES_LEFT_BY_CLAIMS) * STATES_PER_PAGE
 
 
 def fresh_must_wait(write: Write) -> bool:
     """Not for only a few others, or one event that always fails would hold up all the rest."""
-    return for_states(write) <= 0 and _unsettled(write, STEP_ROWS_WHEN_FULL) == STEP_ROWS_WHEN_FULL
+    return (
+        room_for_states(write) <= 0
+        and _unsettled(write, STEP_ROWS_WHEN_FULL) == STEP_ROWS_WHEN_FULL
+    )
 
 
 def is_on_last_pages(write: Write) -> bool:
     """Then only the oldest few events may change state, since even a row that exists can grow."""
-    return write.is_short and free_pages(write) < _PAGES_LEFT_BY_TRANSACTIONS
+    return write.disk_is_full and free_pages(write) < _PAGES_LEFT_BY_TRANSACTIONS
 
 
 def fitted_error(write: Write, error: str | None, events: int) -> str | None:
     """As much of it as there is room to store with each of that many events."""
-    if not error or not write.is_short:
+    if not error or not write.disk_is_full:
         return error
-    if for_states(write) - events < _STATES_KEPT_FOR_CLAIMS:
+    if room_for_states(write) - events < _STATES_KEPT_FOR_CLAIMS:
         return None
     return error.encode()[:_ERROR_BYTES].decode(errors="ignore")
 
 
 def refuse_dead_letters(write: Write, events: int) -> StorageFailed | None:
     """A dead letter keeps its row of state, which other unsettled events will give back."""
-    if not write.is_short:
+    if not write.disk_is_full:
         return None
     unsettled = _unsettled(write, events + _STATES_KEPT_FOR_CLAIMS)
-    if max(for_states(write), 0) + max(unsettled - events, 0) >= _STATES_KEPT_FOR_CLAIMS:
+    if max(room_for_states(write), 0) + max(unsettled - events, 0) >= _STATES_KEPT_FOR_CLAIMS:
         return None
     return StorageFailed(
         "storage_full",
@@ -84,7 +90,7 @@ def refuse_dead_letters(write: Write, events: int) -> StorageFailed | None:
 
 def check_redrive(write: Write, events: int) -> None:
     """A pending event is in one more index than a dead letter."""
-    if events and write.is_short and for_states(write) < events:
+    if events and write.disk_is_full and room_for_states(write) < events:
         raise CapacityRefused(
             "storage_full", "redriving these would take the room that acknowledging needs"
         )

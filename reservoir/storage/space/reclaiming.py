@@ -21,7 +21,7 @@ from reservoir.storage.space.headroom import (
 )
 from reservoir.storage.sqlite import faults
 from reservoir.storage.sqlite.database import PAGE_BYTES, Database
-from reservoir.storage.sqlite.faults import translated
+from reservoir.storage.sqlite.faults import as_storage_failures
 
 _TIGHT_BYTES = 16 * MIB
 _STEP_PAGES = 1_024
@@ -33,9 +33,9 @@ def make_room(db: Database, headroom: Headroom, path: Path) -> None:
     """Before draining on a full disk: free pages in the database, and an empty WAL."""
     db.size_limit = faults.file_size_limit()
     while True:
-        _fits(lambda: db.checkpoint(restart=True))
-        _fits(lambda: _free_pages(db, path))
-        if _fits(lambda: db.checkpoint(restart=True)) or not _release(db, headroom):
+        _had_room(lambda: db.checkpoint(restart=True))
+        _had_room(lambda: _free_pages(db, path))
+        if _had_room(lambda: db.checkpoint(restart=True)) or not _release(db, headroom):
             break
     db.shortage = None  # the ledger has it now
 
@@ -45,11 +45,11 @@ def largest_database(path: Path, available: int | None, headroom_spent: int) -> 
 
     Pages that the file cannot take would stay in the WAL, which could then never start over.
     """
-    if headroom_spent in admission.UNSEEN:
+    if headroom_spent in admission.HIDDEN_SHORTAGES:
         available = 0
     if available is None or available > _TIGHT_BYTES:
         return None
-    with translated():
+    with as_storage_failures():
         return size_of(path) + max(available - admission.MARGIN_BYTES, 0)
 
 
@@ -61,7 +61,9 @@ def give_way(db: Database, headroom: Headroom, path: Path) -> bool:
 
 def checkpoint(db: Database, headroom: Headroom, path: Path) -> None:
     db.size_limit = faults.file_size_limit()
-    if db.shortage or not _fits(lambda: db.checkpoint(restart=size_of(headroom.wal) > WAL_BYTES)):
+    if db.shortage or not _had_room(
+        lambda: db.checkpoint(restart=size_of(headroom.wal) > WAL_BYTES)
+    ):
         make_room(db, headroom, path)
 
 
@@ -81,7 +83,7 @@ def trim_wal(db: Database, headroom: Headroom) -> None:
         return
     db.pragma("journal_size_limit", WAL_BYTES)
     try:
-        db.touch()  # the limit is applied by the commit that starts the WAL over
+        db.commit_nothing()  # the limit is applied by the commit that starts the WAL over
     finally:
         db.pragma("journal_size_limit", -1)
 
@@ -96,13 +98,13 @@ def restore_headroom(db: Database, headroom: Headroom) -> None:
         return
     with db.transaction():
         if not shortage:
-            _fits(lambda: headroom.restore(db))
+            _had_room(lambda: headroom.restore(db))
         if not db.in_transaction:  # SQLite gave up on the spare row
             db.begin()
-        if shortage in admission.UNSEEN:
+        if shortage in admission.HIDDEN_SHORTAGES:
             spend_spare(db)
         _record_spent(db, (shortage or Shortage.DISK) if headroom.missing_bytes(db) else 0)
-    _fits(db.checkpoint)
+    _had_room(db.checkpoint)
 
 
 def reclaim(write: Write) -> bool:
@@ -161,10 +163,10 @@ def _record_spent(db: Database, spent: int) -> None:
     )
 
 
-def _fits(attempt: Callable[[], object]) -> bool:
+def _had_room(attempt: Callable[[], object]) -> bool:
     """Whether it ran without meeting a full disk. Any other failure is raised."""
     try:
-        with translated():
+        with as_storage_failures():
             attempt()
     except StorageFailed as error:
         if error.reason != "storage_full":

@@ -79,7 +79,7 @@ class Rows(Iterator[tuple[Any, ...]]):
         return list(self._rows)
 
 
-class Guard:
+class CallersSql:
     """One connection's authorizer. It objects only while a caller's statement is running."""
 
     def __init__(self) -> None:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import apsw
 import msgspec
 
-from reservoir.interrupts import block
+from reservoir.interrupts import interrupt_safe
 from reservoir.model.admission import Shortage
 from reservoir.model.errors import StorageFailed
 from reservoir.model.limits import MIB
@@ -39,8 +39,8 @@ class Database(apsw.Connection):
     def __init__(self, path: Path, *, create: bool = False) -> None:
         flags = apsw.SQLITE_OPEN_READWRITE | (apsw.SQLITE_OPEN_CREATE if create else 0)
         super().__init__(str(path), flags=flags, statementcachesize=400)
-        self.guard = callers_sql.Guard()
-        self.authorizer = self.guard.authorize
+        self.callers_sql = callers_sql.CallersSql()
+        self.authorizer = self.callers_sql.authorize
         self.peers = Peers(path)
         self.wait_for_locks(BUSY_SECONDS)
         self.commit_seconds = 0.0
@@ -121,12 +121,12 @@ class Database(apsw.Connection):
         return faults.failure(error, self._shortage_behind(error))
 
     def rollback(self) -> None:
-        self.guard.stand_down()
+        self.callers_sql.stand_down()
         # After a full disk or an I/O error, SQLite may already have done it.
         if self.in_transaction:
             self.execute("ROLLBACK")
 
-    @block
+    @interrupt_safe
     def transaction(self) -> Generator[None, None, None]:
         try:
             self.begin()
@@ -135,7 +135,7 @@ class Database(apsw.Connection):
         finally:
             self.rollback()
 
-    def touch(self) -> None:
+    def commit_nothing(self) -> None:
         """A commit that changes nothing. After a whole checkpoint, it starts the WAL over."""
         with self.transaction():
             self.pragma("user_version", self.pragma("user_version"))

@@ -65,13 +65,13 @@ def file_size_limit() -> int | None:
 
 
 @contextmanager
-def translated() -> Iterator[None]:
+def as_storage_failures() -> Iterator[None]:
     try:
         yield
     except apsw.Error as error:
         raise failure(error) from error
     except OSError as error:
-        if is_callers_own(error):
+        if is_from_signal_handler(error):
             raise
         raise failure(error) from error
 
@@ -82,11 +82,11 @@ def tolerated(kind: type[OSError] = OSError) -> Iterator[None]:
     try:
         yield
     except kind as error:
-        if is_callers_own(error):
+        if is_from_signal_handler(error):
             raise
 
 
-def is_callers_own(error: OSError) -> bool:
+def is_from_signal_handler(error: OSError) -> bool:
     """Whether a signal handler raised it, in the middle of whatever was running here."""
     # The system gives an errno, but a sandbox that forbids a call may not.
     if error.errno is None and not isinstance(error, PermissionError):

@@ -19,7 +19,7 @@ from struct import Struct
 
 from reservoir.files import Sidecars
 from reservoir.model.errors import STORAGE_REASONS, StorageFailed
-from reservoir.storage.sqlite.faults import translated
+from reservoir.storage.sqlite.faults import as_storage_failures
 from reservoir.storage.sqlite.permissions import open_like
 
 # How long a refusal or a failure still shows in the posture.
@@ -50,7 +50,7 @@ class Peers:
 
     def attach(self, *, writable: bool) -> None:
         """Share from now on, if that is possible. Repeat it, since the file may be replaced."""
-        with suppress(StorageFailed), translated():
+        with suppress(StorageFailed), as_storage_failures():
             if self._path.exists() and self._path.stat().st_ino == self._inode:
                 return
             if mapped := _mapped(self._path, self._database, writable):

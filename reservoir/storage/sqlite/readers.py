@@ -10,10 +10,10 @@ from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from reservoir.interrupts import block
+from reservoir.interrupts import interrupt_safe
 from reservoir.model.errors import ReservoirClosed
 from reservoir.storage.sqlite.database import Database
-from reservoir.storage.sqlite.faults import translated
+from reservoir.storage.sqlite.faults import as_storage_failures
 
 _MAX_IDLE = 4
 _POLL_SECONDS = 0.001
@@ -32,7 +32,7 @@ class Readers:
         self._loans: set[_Loan] = set()
         self._closed = self._paused = False
 
-    @block
+    @interrupt_safe
     def lend(self) -> Generator[Database, None, None]:
         """A connection in a transaction, which sees the file as its first read finds it."""
         loan = _Loan()
@@ -79,7 +79,7 @@ class Readers:
                 break
         if self._closed:
             raise ReservoirClosed
-        with translated():
+        with as_storage_failures():
             try:
                 loan.db = self._idle.pop()
             except IndexError:
@@ -94,7 +94,7 @@ class Readers:
         """Can be repeated. In a forked child the loan is the parent's, and is left alone."""
         if loan not in self._loans:
             return
-        with translated():
+        with as_storage_failures():
             # One that never began its transaction may be only half prepared.
             if (db := loan.db) is not None and db.in_transaction:
                 db.rollback()
