@@ -92,16 +92,6 @@ def _fresh(view: View, after: int, select: Callable[[SeqRange], Iterable[Any]]) 
     bookmarks.note_touched(at, view.ledger.next_seq - 1)
 
 
-def note_touched_up_to(view: View, after: int, last: int) -> None:
-    """Record that every fresh event after one seq, up to another, has just been touched."""
-    ledger = view.ledger
-    if after >= ledger.fresh_seq:
-        view.bookmarks.note_touched(after, last)
-    else:  # they were at the front, so the mark moves past them and past what is known to follow
-        last, _ = next(view.bookmarks.maybe_fresh(max(last, ledger.fresh_seq - 1)))
-        ledger.fresh_seq = last + 1
-
-
 def take(rows: Iterable[EventRow], limit: int, max_bytes: int) -> list[EventRow]:
     """The first rows that fit, but at least one, so that a large event cannot block the rest."""
     taken: list[EventRow] = []

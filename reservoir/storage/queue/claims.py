@@ -11,8 +11,7 @@ from reservoir.model.events import Event
 from reservoir.model.limits import MAX_INTEGER
 from reservoir.storage.context import STEP_ROWS_WHEN_FULL, Write
 from reservoir.storage.queue import backlog, retention, transitions
-from reservoir.storage.queue.backlog import COMMIT_ID, DUE_AT, SEQ, SIZE, STATE, EventRow
-from reservoir.storage.queue.ledger import PENDING, REPLAYING
+from reservoir.storage.queue.backlog import COMMIT_ID, DUE_AT, SEQ, SIZE, EventRow
 from reservoir.storage.queue.transitions import Transition
 from reservoir.storage.space import last_pages
 from reservoir.storage.sqlite.database import as_json
@@ -79,11 +78,8 @@ def claim(
         return []
 
     token = secrets.randbelow(MAX_INTEGER) + 1
-    transitions.claim(write, [row[SEQ] for row in rows], token, write.now + lease_seconds)
-    sizes = [row[SIZE] for row in rows if row[STATE] == PENDING]
-    write.ledger.move(PENDING, REPLAYING, len(sizes), sum(sizes))
-    if query.with_fresh:
-        backlog.note_touched_up_to(write, after, rows[-1][SEQ])
+    fresh_after = after if query.with_fresh else None
+    transitions.claim(write, rows, token, write.now + lease_seconds, fresh_after)
     return backlog.as_events(rows, token)
 
 

@@ -75,9 +75,7 @@ def expire_pending(write: Write) -> bool:
         return False
     cutoff = write.now - lifetime(age)
     fresh = [seq for seq, since in backlog.oldest_fresh(write, write.step_rows) if since <= cutoff]
-    if fresh:
-        transitions.touch(write, fresh)
-        backlog.note_touched_up_to(write, 0, fresh[-1])
+    transitions.touch_oldest(write, fresh)
     seqs, more = _oldest(write, PENDING, cutoff)
     transitions.apply(write, transitions.EXPIRE, seqs, error=_EXPIRED)
     return more

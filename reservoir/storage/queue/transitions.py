@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from reservoir.storage.context import Write
+from reservoir.storage.queue.backlog import SEQ, SIZE, STATE, EventRow
 from reservoir.storage.queue.ledger import DEAD_LETTER, DELIVERED, PENDING, REPLAYING
 from reservoir.storage.sqlite.database import as_json
 
@@ -80,13 +81,36 @@ def apply(write: Write, transition: Transition, seqs: Sequence[int], **values: o
     return moved
 
 
-def claim(write: Write, seqs: Sequence[int], token: int, due_at: float) -> None:
-    """The one transition that fresh events take. The caller has read them, and keeps the ledger."""
+def claim(
+    write: Write, rows: Sequence[EventRow], token: int, due_at: float, fresh_after: int | None
+) -> None:
+    """Lease events that the caller has just read, fresh or not.
+
+    Unless `fresh_after` is None, they include every fresh event from that seq to their last.
+    """
     values = {"state": REPLAYING, "due_at": due_at, "token": token, "held": 1}
-    write.db.execute(_CLAIM, {"seqs": as_json(seqs), **values})
+    write.db.execute(_CLAIM, {"seqs": as_json([row[SEQ] for row in rows]), **values})
+    # An event whose lease had lapsed is already counted as replaying.
+    sizes = [row[SIZE] for row in rows if row[STATE] == PENDING]
+    write.ledger.move(PENDING, REPLAYING, len(sizes), sum(sizes))
+    if fresh_after is not None:
+        _no_longer_fresh(write, fresh_after, rows[-1][SEQ])
 
 
-def touch(write: Write, seqs: Sequence[int]) -> None:
-    """Give fresh events a row of state, so that `apply` can move them."""
-    values = {"state": PENDING, "due_at": 0, "token": None, "held": 0}
-    write.db.execute(_GIVE_STATE, {"seqs": as_json(seqs), **values})
+def touch_oldest(write: Write, seqs: Sequence[int]) -> None:
+    """Give the oldest fresh events a row of state, so that `apply` can move them."""
+    if seqs:
+        values = {"state": PENDING, "due_at": 0, "token": None, "held": 0}
+        write.db.execute(_GIVE_STATE, {"seqs": as_json(seqs), **values})
+        _no_longer_fresh(write, 0, seqs[-1])
+
+
+def _no_longer_fresh(write: Write, after: int, last: int) -> None:
+    """Record that no event is fresh from one seq to another, so that later claims skip them."""
+    ledger = write.ledger
+    if after >= ledger.fresh_seq:
+        write.bookmarks.note_touched(after, last)
+    else:
+        # They were the oldest, so `fresh_seq` can move past them, and past any touched ones next.
+        last, _ = next(write.bookmarks.maybe_fresh(max(last, ledger.fresh_seq - 1)))
+        ledger.fresh_seq = last + 1
