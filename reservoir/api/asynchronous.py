@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, TypeVarTuple
 
-from reservoir.api import operations, transaction
+from reservoir.api import dead_letters, operations, transaction
 from reservoir.api.blocking import Reservoir
 from reservoir.api.operations import Claimed
 from reservoir.api.transaction import Reader, Transaction
@@ -25,12 +25,15 @@ from reservoir.model.errors import ReservoirClosed, ReservoirError
 from reservoir.model.events import Event, Receipt
 from reservoir.model.limits import Limits, Retention
 from reservoir.model.snapshot import Snapshot
+from reservoir.storage.backup import backup
+from reservoir.storage.check import check
 from reservoir.storage.clock import Clock
 from reservoir.storage.opening import Options
 from reservoir.storage.sqlite.callers_sql import Params, Rows
 from reservoir.storage.sqlite.database import Durability
 
 T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 
 # The transactions that this task is inside, or was started inside.
 _inside: ContextVar[tuple[Transaction, ...]] = ContextVar("transactions", default=())
@@ -95,7 +98,7 @@ class AsyncReservoir:
     def __init__(self, engine: Engine) -> None:
         """Use `AsyncReservoir.open`."""
         self._engine = engine
-        self._writer = bridge.WritingThread()
+        self._writing_thread = bridge.WritingThread()
         self._threads = ThreadPoolExecutor(8, "reservoir")
         self._latest: _OnLoop | None = None
         self._closing = False
@@ -170,18 +173,18 @@ class AsyncReservoir:
         return events
 
     async def ack(self, events: Claimed) -> int:
-        return await self._settle(operations.ack(events))
+        return int(result(await self._submit(operations.ack(events))))
 
     async def retry(
         self, events: Claimed, *, delay_seconds: float = 0, error: object = None
     ) -> int:
-        return await self._settle(operations.retry(events, delay_seconds, error))
+        return int(result(await self._submit(operations.retry(events, delay_seconds, error))))
 
     async def dead_letter(self, events: Claimed, *, error: object = None) -> int:
-        return await self._settle(operations.dead_letter(events, error))
+        return int(result(await self._submit(operations.dead_letter(events, error))))
 
     async def extend(self, events: Claimed, *, lease_seconds: float = 30) -> int:
-        return await self._settle(operations.extend(events, lease_seconds))
+        return int(result(await self._submit(operations.extend(events, lease_seconds))))
 
     async def events(
         self,
@@ -192,15 +195,17 @@ class AsyncReservoir:
         max_bytes: int | None = None,
     ) -> list[Event]:
         work = operations.events(state, after, limit, max_bytes)
-        return await self._in_thread(lambda: self._engine.look(work))
+        return await self._in_thread(self._engine.look, work)
 
     async def redrive(self, seqs: Iterable[int] | None = None, *, all: bool = False) -> int:
         self._check_may_write()
-        return await self._in_thread(partial(self._engine.redrive, operations.selection(seqs, all)))
+        chosen = dead_letters.selection(seqs, all)
+        return await self._in_thread(dead_letters.redrive, self._engine.writer, chosen)
 
     async def purge(self, seqs: Iterable[int] | None = None, *, all: bool = False) -> int:
         self._check_may_write()
-        return await self._in_thread(partial(self._engine.purge, operations.selection(seqs, all)))
+        chosen = dead_letters.selection(seqs, all)
+        return await self._in_thread(dead_letters.purge, self._engine.writer, chosen)
 
     @asynccontextmanager
     async def transaction(self, *, draining: bool = False) -> AsyncIterator[AsyncTransaction]:
@@ -234,13 +239,13 @@ class AsyncReservoir:
 
     async def maintain(self) -> bool:
         self._check_may_write()
-        return await self._in_thread(self._engine.maintain)
+        return await self._in_thread(self._engine.maintenance.step)
 
     async def check(self) -> list[str]:
-        return await self._in_thread(self._engine.check)
+        return await self._in_thread(self._engine.look, check)
 
     async def backup(self, path: str | os.PathLike[str]) -> None:
-        await self._in_thread(partial(self._engine.backup, path))
+        await self._in_thread(backup, self._engine.store, path)
 
     async def close(self) -> None:
         """Answer every call that has been made, and refuse the rest."""
@@ -257,7 +262,7 @@ class AsyncReservoir:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    def _submit(self, request: Request, wait_seconds: float) -> Any:
+    def _submit(self, request: Request, wait_seconds: float = 0) -> Any:
         """Something to await for the outcome."""
         if wait_seconds != 0:
             return self._keep_trying(request, Patience(wait_seconds))
@@ -271,35 +276,32 @@ class AsyncReservoir:
             if loop.is_running():  # a loop that has stopped would collect these without end
                 bridge.call_on(loop, changed.set)
 
-        with self._engine.listeners.listening(wake):
+        with self._engine.writer.listeners.listening(wake):
             while True:
                 changed.clear()
-                outcome = await self._submit(request, 0)
+                outcome = await self._submit(request)
                 if not (pause_seconds := patience.pause_after(outcome)):
                     return outcome
                 timer = loop.call_later(pause_seconds, changed.set)
                 await changed.wait()
                 timer.cancel()
 
-    async def _settle(self, work: Request) -> int:
-        return int(result(await self._submit(work, 0)))
-
-    async def _in_thread(self, action: Callable[[], T]) -> T:
+    async def _in_thread(self, action: Callable[[*Ts], T], *args: *Ts) -> T:
         self._check_open()
-        return await asyncio.get_running_loop().run_in_executor(self._threads, action)
+        return await asyncio.get_running_loop().run_in_executor(self._threads, action, *args)
 
     def _here(self) -> _OnLoop:
         if self._latest is None or self._latest.loop is not asyncio.get_running_loop():
-            self._latest = _OnLoop(bridge.Gatherer(self._engine, self._writer))
+            self._latest = _OnLoop(bridge.Gatherer(self._engine.writer, self._writing_thread))
         return self._latest
 
     def _close(self) -> None:
         with self._one_close:
             self._threads.shutdown()
-            self._writer.end(self._engine.close)
+            self._writing_thread.end(self._engine.close)
 
     def _check_open(self) -> None:
-        self._engine.check_not_forked()
+        self._engine.store.check_not_forked()
         if self._closing:
             raise ReservoirClosed
 

@@ -1,23 +1,22 @@
-"""The reservoir, for threads."""
+"""The reservoir, for threads. How a call reaches the disk is told in `engine/writer.py`."""
 
 import os
-import threading
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, Self
+from typing import Self
 
-from reservoir.api import operations, transaction
+from reservoir.api import dead_letters, operations, transaction
 from reservoir.api.operations import Claimed
 from reservoir.api.transaction import Reader, Transaction
 from reservoir.engine.engine import Engine
-from reservoir.engine.waiting import Patience
-from reservoir.engine.writer import Request, result
 from reservoir.model import batches
 from reservoir.model.errors import ReservoirError
 from reservoir.model.events import Event, Receipt
 from reservoir.model.limits import Limits, Retention
 from reservoir.model.snapshot import Snapshot
+from reservoir.storage.backup import backup
+from reservoir.storage.check import check
 from reservoir.storage.clock import Clock
 from reservoir.storage.opening import Options
 from reservoir.storage.sqlite.database import Durability
@@ -29,6 +28,7 @@ class Reservoir:
     def __init__(self, engine: Engine) -> None:
         """Use `Reservoir.open`."""
         self._engine = engine
+        self._writer = engine.writer
 
     @classmethod
     def open(
@@ -66,7 +66,7 @@ class Reservoir:
         """Store bytes as they are, or any other value as JSON. Returns once it is on disk."""
         try:
             batch = batches.one(value, key, content_type, headers)
-            receipts: list[Receipt] = self._perform(batch, wait_seconds)
+            receipts: list[Receipt] = self._writer.perform(batch, wait_seconds)
         except ReservoirError as error:
             self._engine.tally.refused(error)
             raise
@@ -83,7 +83,8 @@ class Reservoir:
         """Store all of them or none. A `key` covers the whole batch."""
         try:
             batch = batches.many(values, key, content_type)
-            receipts: list[Receipt] = self._perform(batch, wait_seconds if batch.rows else 0)
+            wait_seconds = wait_seconds if batch.rows else 0
+            receipts: list[Receipt] = self._writer.perform(batch, wait_seconds)
         except ReservoirError as error:
             self._engine.tally.refused(error)
             raise
@@ -101,24 +102,24 @@ class Reservoir:
     ) -> list[Event]:
         """Lease the oldest due events. `ordered` stops at the first that is leased or waiting."""
         work = operations.claim(limit, lease_seconds, max_bytes, ordered, after)
-        events: list[Event] = self._perform(work, wait_seconds)
+        events: list[Event] = self._writer.perform(work, wait_seconds)
         return events
 
     def ack(self, events: Claimed) -> int:
         """Mark claimed events delivered, which releases their quota. Returns how many changed."""
-        return int(self._engine.perform(operations.ack(events)))
+        return int(self._writer.perform(operations.ack(events)))
 
     def retry(self, events: Claimed, *, delay_seconds: float = 0, error: object = None) -> int:
         """Hand claimed events back, to be claimed again after the delay."""
-        return int(self._engine.perform(operations.retry(events, delay_seconds, error)))
+        return int(self._writer.perform(operations.retry(events, delay_seconds, error)))
 
     def dead_letter(self, events: Claimed, *, error: object = None) -> int:
         """Set claimed events aside, until they are redriven or purged."""
-        return int(self._engine.perform(operations.dead_letter(events, error)))
+        return int(self._writer.perform(operations.dead_letter(events, error)))
 
     def extend(self, events: Claimed, *, lease_seconds: float = 30) -> int:
         """Make the leases end that long from now."""
-        return int(self._engine.perform(operations.extend(events, lease_seconds)))
+        return int(self._writer.perform(operations.extend(events, lease_seconds)))
 
     def events(
         self,
@@ -133,11 +134,11 @@ class Reservoir:
 
     def redrive(self, seqs: Iterable[int] | None = None, *, all: bool = False) -> int:
         """Make dead letters pending again: all of `seqs` or none, or with `all` as many as fit."""
-        return self._engine.redrive(operations.selection(seqs, all))
+        return dead_letters.redrive(self._writer, dead_letters.selection(seqs, all))
 
     def purge(self, seqs: Iterable[int] | None = None, *, all: bool = False) -> int:
         """Delete dead letters for good."""
-        return self._engine.purge(operations.selection(seqs, all))
+        return dead_letters.purge(self._writer, dead_letters.selection(seqs, all))
 
     def transaction(self, *, draining: bool = False) -> AbstractContextManager[Transaction]:
         """One commit for your own tables and your events. Other writers wait, so keep it short."""
@@ -152,15 +153,15 @@ class Reservoir:
 
     def maintain(self) -> bool:
         """One bounded step of leases, retention, reclaim and checkpoint. True if more is due."""
-        return self._engine.maintain()
+        return self._engine.maintenance.step()
 
     def check(self) -> list[str]:
         """Verify the whole file and recount its ledger. Returns the problems; changes nothing."""
-        return self._engine.check()
+        return self._engine.look(check)
 
     def backup(self, path: str | os.PathLike[str]) -> None:
         """Write a consistent copy to a new file, while writes go on."""
-        self._engine.backup(path)
+        backup(self._engine.store, path)
 
     def close(self) -> None:
         self._engine.close()
@@ -170,15 +171,3 @@ class Reservoir:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _perform(self, request: Request, wait_seconds: float) -> Any:
-        if wait_seconds == 0:
-            return self._engine.perform(request)
-        patience, changed = Patience(wait_seconds), threading.Event()
-        with self._engine.listeners.listening(changed.set):
-            while True:
-                changed.clear()
-                (outcome,) = self._engine.perform_all((request,))
-                if not (pause_seconds := patience.pause_after(outcome)):
-                    return result(outcome)
-                changed.wait(pause_seconds)

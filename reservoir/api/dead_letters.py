@@ -1,12 +1,64 @@
-"""Why redriving all dead letters left some, for the command and the route to say alike."""
+"""Redriving and purging dead letters: those that are named, or all of them in short steps."""
 
-from reservoir.model.errors import CapacityRefused, EventTooLarge, ReservoirError
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from reservoir.engine.writer import Writer
+from reservoir.model.errors import (
+    CapacityRefused,
+    EventTooLarge,
+    InvalidRequest,
+    ReservoirError,
+    StorageFailed,
+)
 from reservoir.model.events import Event
+from reservoir.model.limits import checked_integer
 from reservoir.model.snapshot import Snapshot
+from reservoir.storage.queue import dead_letters
+
+
+def selection(seqs: Iterable[int] | None, all: bool) -> list[int] | None:
+    """The dead letters that are meant, or None for all of them."""
+    if (seqs is None) != (all is True):
+        raise InvalidRequest("name the dead letters by their seqs or pass all=True, but not both")
+    if seqs is None:
+        return None
+    if not isinstance(seqs, Iterable):
+        raise InvalidRequest("seqs must be a list of numbers")
+    return [checked_integer("each seq", seq) for seq in seqs]
+
+
+def redrive(writer: Writer, seqs: list[int] | None) -> int:
+    if seqs is None:
+        return _in_steps(writer, dead_letters.redrive_next)
+    return int(writer.perform(partial(dead_letters.redrive, seqs=seqs)))
+
+
+def purge(writer: Writer, seqs: list[int] | None) -> int:
+    if seqs is None:
+        return _in_steps(writer, dead_letters.purge_next)
+    return int(writer.perform(partial(dead_letters.purge, seqs=seqs)))
+
+
+def _in_steps(writer: Writer, step: Callable[..., list[int]]) -> int:
+    """Go over all dead letters in short transactions, stopping early if the quotas are full."""
+    count = after = 0
+    try:
+        while seqs := writer.perform(partial(step, after=after)):
+            count, after = count + len(seqs), seqs[-1]
+    except CapacityRefused:
+        if not count:
+            raise
+    except StorageFailed as error:
+        if not count:
+            raise
+        detail = f"{error.detail}; it stopped after {count} dead letters, which are done"
+        raise StorageFailed(error.reason, detail) from error
+    return count
 
 
 def why_left(oldest: Event, now: Snapshot) -> ReservoirError:
-    """Dead letters move oldest first, so the oldest that is left holds up the rest."""
+    """Why redriving all left some. They move oldest first, so the oldest holds up the rest."""
     max_rows, max_bytes = now.limits.max_pending_rows, now.limits.max_pending_bytes
     letter = f"dead letter {oldest.seq} has {oldest.size} bytes"
     error: ReservoirError

@@ -51,17 +51,6 @@ def events(
     return lambda view: backlog.events(view, state, after, limit, budget)
 
 
-def selection(seqs: Iterable[int] | None, all: bool) -> list[int] | None:
-    """The dead letters that are meant, or None for all of them."""
-    if (seqs is None) != (all is True):
-        raise InvalidRequest("name the dead letters by their seqs or pass all=True, but not both")
-    if seqs is None:
-        return None
-    if not isinstance(seqs, Iterable):
-        raise InvalidRequest("seqs must be a list of numbers")
-    return [checked_integer("each seq", seq) for seq in seqs]
-
-
 def _page(limit: int, max_bytes: int | None, after: int) -> tuple[int, int, int]:
     return (
         checked_integer("limit", limit, 1),

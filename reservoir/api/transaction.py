@@ -41,7 +41,7 @@ class Reader:
         return self._use(lambda: db.callers_sql.execute(db, sql, params))
 
     def _use(self, action: Callable[[], T]) -> T:
-        self._engine.check_not_forked()
+        self._engine.store.check_not_forked()
         if self._ended:
             raise InvalidRequest("this transaction has ended; use it inside its `with` block")
         return action()
@@ -99,7 +99,7 @@ class Transaction(Reader):
                 max(now.pending_rows - before.pending_rows + len(batch.sizes), 0),
                 max(now.pending_bytes - before.pending_bytes + sum(batch.sizes), 0),
             )
-            self._engine.writer.refused(refusal)
+            self._engine.posture.refused(refusal)
 
     def _use(self, action: Callable[[], T]) -> T:
         """A caller may catch a refusal and go on. After any other failure, nothing may commit."""
@@ -121,7 +121,7 @@ class Transaction(Reader):
             raise
 
     def _is_open(self) -> bool:
-        self._engine.check_not_forked()
+        self._engine.store.check_not_forked()
         return self._write.db.in_transaction
 
     def _check_committable(self) -> None:
@@ -139,7 +139,7 @@ class Transaction(Reader):
 
 @interrupt_safe
 def read(engine: Engine) -> Generator[Reader, None, None]:
-    with engine.view() as view:
+    with engine.store.read() as view:
         reader = Reader(engine, view)
         try:
             yield reader
@@ -149,10 +149,10 @@ def read(engine: Engine) -> Generator[Reader, None, None]:
 
 @interrupt_safe
 def transaction(engine: Engine, *, draining: bool) -> Generator[Transaction, None, None]:
-    engine.check_writable()
+    engine.store.check_writable()
     store = engine.store
     tx: Transaction | None = None
-    with engine.turn():
+    with engine.writer.turn():
         try:
             with _counted(engine, draining):
                 write = store.begin(draining=draining)
@@ -164,7 +164,7 @@ def transaction(engine: Engine, *, draining: bool) -> Generator[Transaction, Non
                 last_pages.check_transaction(write, free_pages)
                 store.commit(write)
         except BaseException:
-            engine.check_not_forked()
+            engine.store.check_not_forked()
             store.rollback()
             if tx:
                 _after_rollback(engine, tx, draining)

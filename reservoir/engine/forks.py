@@ -11,19 +11,13 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Protocol
 from weakref import WeakSet
 
-from reservoir.model.errors import InvalidRequest
-from reservoir.storage.sqlite.database import Database
+from reservoir.engine.writer import Writer
+from reservoir.model.errors import InvalidRequest, ReservoirError
+from reservoir.storage.store import Store
 
 _WAIT_SECONDS = 2.0
-
-
-class Forkable(Protocol):
-    def pause_for_fork(self, stack: ExitStack, wait_seconds: float) -> bool: ...
-
-    def disown_after_fork(self, writer_was_idle: bool) -> None: ...
 
 
 class _ForkState:
@@ -34,11 +28,11 @@ class _ForkState:
         self.opening = 0
         self.forking = False
         self.pauses = ExitStack()
-        self.paused: list[tuple[Forkable, bool]] = []
+        self.paused: list[tuple[Store, bool]] = []  # with whether its writer was idle
 
 
 _state = _ForkState()
-_open: WeakSet[Forkable] = WeakSet()
+_open: WeakSet[Writer] = WeakSet()
 _unsafe: set[Path] = set()
 _inherited: list[object] = []
 
@@ -56,9 +50,9 @@ def no_fork() -> Iterator[None]:
             _state.changed.notify_all()
 
 
-def watch(reservoir: Forkable) -> None:
+def watch(writer: Writer) -> None:
     with _state.changed:
-        _open.add(reservoir)
+        _open.add(writer)
 
 
 def check_openable(path: Path) -> None:
@@ -69,24 +63,22 @@ def check_openable(path: Path) -> None:
         )
 
 
-def dispose(path: Path, connections: list[Database], *, idle: bool) -> None:
-    if not idle:
-        _unsafe.add(path)
-    for db in connections:
-        if idle:
-            db.leave_files_on_close()
-            db.close()
-        else:
-            # Closing it, even at exit, would roll back the parent's transaction in shared memory.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(db))
-
-
 def _before() -> None:
     _state.changed.acquire()
     _state.changed.wait_for(lambda: not _state.forking)
     _state.forking = True
     _state.changed.wait_for(lambda: not _state.opening)
-    _state.paused = [(each, each.pause_for_fork(_state.pauses, _WAIT_SECONDS)) for each in _open]
+    _state.paused = [(writer.store, _pause(writer)) for writer in _open if not writer.store.forked]
+
+
+def _pause(writer: Writer) -> bool:
+    """Keep this process's threads out of SQLite. Returns False if a write is still going on."""
+    try:
+        _state.pauses.enter_context(writer.group.turn(_WAIT_SECONDS, urgent=True))
+    except ReservoirError:
+        return False
+    _state.pauses.enter_context(writer.store.readers.paused(_WAIT_SECONDS))
+    return True
 
 
 def _in_parent() -> None:
@@ -101,8 +93,23 @@ def _in_child() -> None:
     global _state
     inherited, _state = _state, _ForkState()
     _inherited.append(inherited)  # unwinding its pauses could wait for threads that are gone
-    for reservoir, writer_was_idle in inherited.paused:
-        reservoir.disown_after_fork(writer_was_idle)
+    for store, writer_was_idle in inherited.paused:
+        if not store.closed:
+            _disown(store, writer_was_idle)
+
+
+def _disown(store: Store, writer_was_idle: bool) -> None:
+    store.forked = True
+    readers, was_reading = store.readers.disown()
+    for db in (*readers, store.db):
+        if writer_was_idle and not was_reading:
+            db.leave_files_on_close()
+            db.close()
+        else:
+            # Closing it, even at exit, would roll back the parent's transaction in shared memory.
+            # So it is leaked, and this process can never open that file safely.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(db))
+            _unsafe.add(store.path)
 
 
 os.register_at_fork(before=_before, after_in_parent=_in_parent, after_in_child=_in_child)

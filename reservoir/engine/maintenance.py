@@ -6,17 +6,16 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from reservoir.engine.posture import Posture
+from reservoir.engine.writer import Writer
 from reservoir.model.errors import ReservoirClosed, StorageFailed
 from reservoir.storage.context import Write
 from reservoir.storage.queue import claims, keys, retention
 from reservoir.storage.space import reclaiming
 from reservoir.storage.sqlite.database import BUSY_SECONDS
-from reservoir.storage.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -29,19 +28,10 @@ Chore = Callable[[Write], bool]
 
 
 class Maintenance:
-    def __init__(
-        self,
-        store: Store,
-        posture: Posture,
-        turn: Callable[[float], AbstractContextManager[None]],
-        turn_is_wanted: Callable[[], bool],
-        committed: Callable[[Write], None],
-    ) -> None:
-        self._store = store
+    def __init__(self, writer: Writer, posture: Posture) -> None:
+        self._writer = writer
+        self._store = writer.store
         self._posture = posture
-        self._turn = turn
-        self._turn_is_wanted = turn_is_wanted
-        self._committed = committed
         self._stopped = threading.Event()
         self._chores: list[Chore] = [
             self._take_stock,
@@ -77,20 +67,17 @@ class Maintenance:
 
         A chore that fails does not hold up the others.
         """
-        chores = deque(self._chores)
+        self._store.check_writable(as_owner=False)
         more = False
         failure: StorageFailed | None = None
-        for _ in range(len(chores) + 1):
-            job = partial(self._commit, chores) if chores else self._store.tend_files
-            is_last = not chores
+        for job in self._jobs():
             try:
                 more |= bool(self._attempt(job, in_background=in_background))
             except StorageFailed as error:
-                failure = failure if failure and error.reason != "storage_corrupt" else error
-                is_last |= error.reason == "storage_busy"
-            if is_last:
-                break
-            chores.popleft()
+                if failure is None or error.reason == "storage_corrupt":
+                    failure = error
+                if error.reason == "storage_busy":
+                    break  # every other job would wait for the same lock
         if failure:
             self._posture.failed(failure)
         else:
@@ -100,15 +87,23 @@ class Maintenance:
             raise failure
         return more
 
+    def _jobs(self) -> Iterator[Callable[[], bool | None]]:
+        """The parts of one pass. Each takes the turn anew."""
+        chores = deque(self._chores)
+        while chores:
+            yield partial(self._commit, chores)
+            chores.popleft()
+        yield self._store.tend_files
+
     def _attempt(self, job: Callable[[], bool | None], *, in_background: bool) -> bool | None:
         if not in_background:
-            with self._turn(BUSY_SECONDS):
+            with self._writer.turn(BUSY_SECONDS):
                 return job()
         # The thread never gives up, since turns go in order of arrival and its own must come.
         # It keeps the turn while it waits for the lock: the next caller here would otherwise use
         # up this handle's place among the processes, every time.
         while True:
-            with self._turn(math.inf), self._store.db.impatient(_BACKGROUND_LOCK_SECONDS):
+            with self._writer.turn(math.inf), self._store.db.impatient(_BACKGROUND_LOCK_SECONDS):
                 while True:
                     started = time.monotonic()
                     try:
@@ -119,7 +114,7 @@ class Maintenance:
                         if error.reason != "storage_busy" or not has_waited:
                             raise
                     self._posture.damage()
-                    if self._turn_is_wanted():
+                    if self._writer.group.is_wanted_urgently():
                         break
 
     def _commit(self, chores: deque[Chore]) -> bool:
@@ -137,7 +132,7 @@ class Maintenance:
             return more
 
         more, write = self._store.drain(run)
-        self._committed(write)
+        self._writer.committed(write)
         return more
 
     def _take_stock(self, write: Write) -> bool:

@@ -69,17 +69,25 @@ class Posture:
         if error.reason == "storage_corrupt":
             self._damage = self._damage or self.failure
         self._tell_peers()
-        self.refused(error)
+        if self._logged is None:
+            self._log_refusing(error)
 
     def refused(self, refusal: ReservoirError) -> None:
+        """Admission has said that there is no room now."""
+        if isinstance(refusal, StorageFailed):
+            self._tally.failed(refusal)
         if self._logged is None:
             self._log_refusing(refusal)
 
-    def recovered(self) -> None:
-        """A commit has succeeded since the failure."""
-        self.failure = None
-        if not self._damage:
-            self._store.peers.forget_failure()
+    def storage_worked(self, now: float) -> None:
+        """A commit has succeeded, which ends any earlier failure, except for damage."""
+        peers = self._store.peers
+        if self.failure:
+            self.failure = None
+            if not self._damage:
+                peers.forget_failure()
+        elif (other := peers.failure(now)) and other.reason != "storage_corrupt":
+            peers.forget_failure()  # another process reported it, and that process may be gone
 
     def review(self) -> None:
         """Bring the log and other processes up to date. Maintenance calls this."""

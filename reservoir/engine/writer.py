@@ -1,13 +1,42 @@
-"""A group of requests as one transaction, with an outcome for each: its result, or an exception."""
+"""The write path. Every append, claim and acknowledgement passes through `Writer`.
 
-from collections.abc import Callable, Sequence
+A call becomes a *request*: a `Batch` of events to append, or a function that does other work in a
+transaction. Each request gets an *outcome*: its result, or the exception that its caller raises.
+
+Who writes. A handle has one connection for writing, and the right to use it is the *turn*. Threads
+get the turn in order of arrival (`turn.py`). The tasks of an event loop hand their requests to one
+thread, which queues for all of them (`bridge.py`). Between processes, SQLite's write lock decides.
+
+What a group is. The thread that gets the turn takes along the requests of those waiting behind it.
+That *group* shares one transaction, and so one sync: group commit. Inside the transaction,
+`storage/queue/ingest.py` asks `model/admission.py` about each batch, and inserts those admitted.
+
+When a caller hears yes. Only after `COMMIT` has returned, in `storage/sqlite/database.py`. That
+statement is where SQLite syncs the write-ahead log to disk.
+
+    If this happens               then
+    a request is refused          it alone gets the refusal, and the rest of the group commits
+    the transaction fails         it is rolled back, and each request is tried again alone
+    the write lock stays taken    all get `storage_busy`, and nothing was stored
+    the sync fails                all get `outcome_unknown`; a retry here could store a second copy
+    the disk is full              appends get `storage_full`. Other work may use the headroom, and
+                                  a large acknowledgement is done in parts (`storage/space/`)
+    the file is damaged           appends get `storage_corrupt`; other work is still tried
+    the caller is interrupted     it gets the interrupt, and its request is stored whole or not at
+                                  all. Any others whom it was committing get `outcome_unknown`
+"""
+
+import threading
+from collections.abc import Callable, Generator, Sequence
 from copy import copy
 from itertools import groupby
 from typing import Any
 
 from reservoir.engine.posture import Posture
 from reservoir.engine.tally import Tally
-from reservoir.engine.waiting import Listeners
+from reservoir.engine.turn import GroupCommit
+from reservoir.engine.waiting import Listeners, Patience
+from reservoir.interrupts import interrupt_safe
 from reservoir.model.batches import Batch
 from reservoir.model.errors import (
     CapacityRefused,
@@ -19,10 +48,11 @@ from reservoir.model.errors import (
 from reservoir.storage.context import Write
 from reservoir.storage.queue import ingest
 from reservoir.storage.queue.claims import Settling
+from reservoir.storage.sqlite.database import BUSY_SECONDS
 from reservoir.storage.store import Store
 
 Request = Batch | Callable[[Write], Any]
-"""Events to append, or work that drains. Work that raises a refusal leaves the file sound."""
+"""A function that raises a refusal must leave the transaction fit to commit, for the others."""
 
 # Trying the members of a group one by one would only repeat the wait, or risk a second copy.
 _NOT_WORTH_SPLITTING = ("storage_busy", "outcome_unknown")
@@ -30,24 +60,60 @@ _NO_ROOM = (CapacityRefused, StorageFailed)
 
 
 class Writer:
-    """For whoever has the turn."""
-
-    def __init__(self, store: Store, posture: Posture, tally: Tally, listeners: Listeners) -> None:
-        self._store = store
+    def __init__(self, store: Store, posture: Posture, tally: Tally) -> None:
+        self.store = store
+        self.group: GroupCommit[Request] = GroupCommit(self._commit)
+        self.listeners = Listeners()
         self._posture = posture
         self._tally = tally
-        self._listeners = listeners
 
-    def commit(self, requests: Sequence[Any]) -> list[Any]:
-        """If the group fails, each member is tried alone, so that none suffers for another."""
-        store, first = self._store, requests[0]
+    def perform(self, request: Request, wait_seconds: float = 0) -> Any:
+        """Return the result once it is on disk, or raise. May wait that long for room or events."""
+        if wait_seconds == 0:
+            return result(self.submit((request,))[0])
+        patience, changed = Patience(wait_seconds), threading.Event()
+        with self.listeners.listening(changed.set):
+            while True:
+                changed.clear()
+                (outcome,) = self.submit((request,))
+                if not (pause_seconds := patience.pause_after(outcome)):
+                    return result(outcome)
+                changed.wait(pause_seconds)
+
+    def submit(self, requests: Sequence[Request]) -> list[Any]:
+        """Wait until the requests have been committed, and return an outcome for each."""
+        try:
+            self.store.check_writable()
+            return self.group.submit(requests)
+        except ReservoirError as error:
+            return [self._failed(error) for _ in requests]
+
+    @interrupt_safe
+    def turn(self, wait_seconds: float = BUSY_SECONDS) -> Generator[None, None, None]:
+        """Hold the turn alone, for a caller's transaction or for maintenance."""
+        self.store.check_open()
+        with self.group.turn(wait_seconds):
+            self.store.check_open()
+            yield
+
+    def committed(self, write: Write) -> None:
+        """Whoever has the turn calls this after each commit."""
+        self._tally.committed(write)
+        if write.changed:
+            self._posture.storage_worked(write.now)
+            self.listeners.notify()
+
+    def _commit(self, requests: Sequence[Any]) -> list[Any]:
+        """Run one group as one transaction. Called by the thread that has the turn."""
+        store, first = self.store, requests[0]
         if store.closed:
             return [ReservoirClosed() for _ in requests]
         appends = list(map(type, requests)).count(Batch)
         try:
-            if appends == len(requests) and not self._posture.damage():
+            if appends == len(requests) and not self._posture.damage():  # the usual case
                 outcomes, write = store.write(ingest.append, requests, draining=False)
             elif len(requests) == 1 and not appends and not _is_large(first):
+                # Only a small request, on its own, may use up the headroom of a full disk.
                 outcomes, write = store.drain(self._run, requests)
             else:
                 outcomes, write = store.write(self._run, requests, draining=appends < len(requests))
@@ -56,42 +122,15 @@ class Writer:
                 raise  # a caller's interrupt: the group may be on disk, and must not be tried again
             reason = getattr(error, "reason", None)
             if len(requests) > 1 and reason not in _NOT_WORTH_SPLITTING:
-                return [self.commit((request,))[0] for request in requests]
+                return [self._commit((request,))[0] for request in requests]
             if reason == "storage_full" and _is_large(first):
-                return [self._in_parts(first)]
-            return [self.told(error) for _ in requests]
+                return [self._commit_in_parts(first)]
+            return [self._failed(error) for _ in requests]
         self.committed(write)
         for request, outcome in zip(requests, outcomes, strict=True):
             if isinstance(outcome, _NO_ROOM) and type(request) is Batch:
-                self.refused(outcome)
+                self._posture.refused(outcome)
         return outcomes
-
-    def committed(self, write: Write) -> None:
-        self._tally.committed(write)
-        if write.changed:
-            if self._posture.failure:
-                self._posture.recovered()
-            elif (
-                other := self._store.peers.failure(write.now)
-            ) and other.reason != "storage_corrupt":
-                self._store.peers.forget_failure()  # another process's, which may have gone
-            self._listeners.notify()
-
-    def refused(self, refusal: ReservoirError) -> None:
-        """Admission has said that there is no room now."""
-        if isinstance(refusal, StorageFailed):
-            self._tally.failed(refusal)
-        self._posture.refused(refusal)
-
-    def told(self, error: Exception) -> Exception:
-        """Count a failure, and give its caller a copy of its own to raise."""
-        if isinstance(error, StorageFailed):
-            self._posture.failed(error)
-        if not isinstance(error, ReservoirError):
-            return error
-        told = copy(error)
-        told.__cause__ = error.__cause__
-        return told
 
     def _run(self, write: Write, requests: Sequence[Any]) -> list[Any]:
         outcomes: list[Any] = []
@@ -104,10 +143,10 @@ class Writer:
                 outcomes += ingest.append(write, list(alike))
         return outcomes
 
-    def _in_parts(self, settling: Settling) -> int | Exception:
+    def _commit_in_parts(self, settling: Settling) -> int | Exception:
         settled, lost = 0, []
         for part in settling.parts():
-            (outcome,) = self.commit((part,))
+            (outcome,) = self._commit((part,))
             if isinstance(outcome, LeaseLost):
                 lost += outcome.seqs
             elif isinstance(outcome, Exception):
@@ -116,18 +155,28 @@ class Writer:
                 settled += outcome
         return LeaseLost(lost) if lost else settled
 
+    def _failed(self, error: Exception) -> Exception:
+        """Record a failure, and return a copy for one caller: raising it attaches a traceback."""
+        if isinstance(error, StorageFailed):
+            self._posture.failed(error)
+        if not isinstance(error, ReservoirError):
+            return error
+        own = copy(error)
+        own.__cause__ = error.__cause__
+        return own
+
 
 def result(outcome: Any) -> Any:
     if isinstance(outcome, Exception):
         try:
             raise outcome
         finally:
-            del outcome  # or it and this frame would keep each other, and the bodies, alive
+            # The traceback refers to this frame. A cycle would keep the events' bodies in memory.
+            del outcome
     return outcome
 
 
 def _is_large(request: Request) -> bool:
-    """Then it is better done in parts than given the headroom."""
     return isinstance(request, Settling) and request.is_large()
 
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from reservoir.interrupts import interrupt_safe
 from reservoir.model import admission
-from reservoir.model.errors import ReservoirError, StorageFailed
+from reservoir.model.errors import InvalidRequest, ReservoirClosed, ReservoirError, StorageFailed
 from reservoir.storage import opening
 from reservoir.storage.clock import ReservoirTime
 from reservoir.storage.context import View, Write
@@ -40,6 +40,7 @@ class Store:
         self.peers = self.db.peers
         self.read_only = options.read_only
         self.closed = False
+        self.forked = False  # True in a child process that inherited this from its parent
         self.commit_has_begun = False  # in the latest transaction, which may then be on disk
         self._options = options
         self._random = Random()
@@ -64,8 +65,27 @@ class Store:
     def now(self) -> float:
         return self._time.estimate()
 
+    def check_not_forked(self) -> None:
+        if self.forked:
+            raise InvalidRequest("this reservoir was opened before fork(); open it in the child")
+
+    def check_open(self) -> None:
+        self.check_not_forked()
+        if self.closed:
+            raise ReservoirClosed
+
+    def check_writable(self, *, as_owner: bool = True) -> None:
+        """Only an outbox's owner may change its events, but any handle may maintain the file."""
+        self.check_open()
+        if self.read_only:
+            raise ReservoirError("forbidden", "this reservoir was opened with read_only=True")
+        if as_owner and (owner := self.settings.owner) != self._options.owner:
+            detail = f"this is the outbox of {owner!r}; others may only look"
+            raise ReservoirError("forbidden", detail)
+
     @interrupt_safe
     def read(self) -> Generator[View, None, None]:
+        self.check_open()
         if self.read_only:
             self.peers.attach(writable=False)  # a writer may have made the file since
         bookmarks = replace(self._bookmarks)

@@ -180,7 +180,7 @@ def test_a_claim_that_is_rolled_back_hides_no_event(buffer):
 
     buffer.append_many([b"x"] * 4)
     with pytest.raises(ZeroDivisionError):
-        engine_of(buffer).perform(fail)
+        engine_of(buffer).writer.perform(fail)
     assert seqs(buffer.claim(9)) == [1, 2, 3, 4]
 
 
