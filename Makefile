@@ -5,13 +5,16 @@ NEWEST_PYTHON ?= python3.14
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: serve test test-lowest test-newest lint wheel-check bench soak
+.PHONY: serve test test-lowest test-newest compat lint wheel-check bench soak
 
 serve: .venv/has-package
 	exec $(BIN)/reservoir serve --db events.db $(ARGS)
 
 test: .venv/has-dev
-	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist worksteal --ignore tests/compat $(ARGS)
+
+compat: .venv/has-dev
+	$(BIN)/pytest tests/compat $(ARGS)
 
 # These two have an environment each, made anew so that it has what the index offers today.
 # The tools go in afterwards: they have no minimums, and leave installed versions alone.
