@@ -9,7 +9,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from ars_adapter.db.status import ArsStatus
-from ars_adapter.nouns.tools import TOOLS
+from ars_adapter.nouns.registry import TOOLS
 from ars_adapter.server.accounts import Accounts
 from ars_adapter.server.tenant import Tenant
 

@@ -9,15 +9,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-from ars_adapter.alarm import Alarm, AlarmReport
 from ars_adapter.alarm.epochs import ALREADY_USED
+from ars_adapter.alarm.passes import Alarm, AlarmReport
 from ars_adapter.db.account import OUTBOX_RETENTION, OWNER, Account
 from ars_adapter.db.status import ArsStatus, status_of
+from ars_adapter.model.enforcers import MAX_ROW_BYTES
 from ars_adapter.model.errors import Fenced, ObjectsUnreachable
-from ars_adapter.model.policy import MAX_ROW_BYTES
 from ars_adapter.model.progress import Progress, no_progress
 from ars_adapter.model.settings import ArsSettings, ResidentWindow, check_account
-from ars_adapter.nouns import tools
+from ars_adapter.nouns import registry
 from ars_adapter.nouns.board import Board, Workstreams
 from ars_adapter.nouns.driver import DriverFlights, DriverKv
 from ars_adapter.nouns.leases import Leases
@@ -89,7 +89,7 @@ class ArsStore:
 
     def call(self, tool: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """Run a tool by its name in `TOOLS`."""
-        return tools.call(self._account, tool, arguments)
+        return registry.call(self._account, tool, arguments)
 
     def alarm(
         self, *, full: bool = False, afresh: bool = False, progress: Progress = no_progress

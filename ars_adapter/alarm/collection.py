@@ -5,7 +5,7 @@ an older snapshot or a restore elsewhere may refer to one that this store no lon
 """
 
 from ars_adapter.alarm import epochs
-from ars_adapter.db import meta
+from ars_adapter.db import schema_meta
 from ars_adapter.db.account import Account
 from ars_adapter.db.snapshot_index import recorded
 from ars_adapter.model.errors import ObjectDamaged
@@ -20,7 +20,7 @@ def collect(account: Account, progress: Progress) -> int:
     settled_ms = account.now_ms() - account.settings.collection_grace_seconds * 1000
     with account.reservoir.read() as db:
         kept = max((one for one in recorded(db) if one.taken_at_ms <= settled_ms), default=None)
-        if kept is None or str(kept) == meta.read(db).get("collected_before"):
+        if kept is None or str(kept) == schema_meta.read(db).get("collected_before"):
             return 0
     _check_sound(account, kept)
     objects = account.objects
@@ -29,7 +29,7 @@ def collect(account: Account, progress: Progress) -> int:
     epochs.confirm(account)
     with account.reservoir.transaction(draining=True) as tx:
         tx.execute("DELETE FROM mirror_snapshots WHERE id < ?", (str(kept),))
-        meta.write(tx, collected_seq=kept.seq_high)
+        schema_meta.write(tx, collected_seq=kept.seq_high)
     # Manifests first, so that a snapshot with one is always whole.
     manifests = [objects.snapshot_key(one, MANIFEST) for one in older if MANIFEST in older[one]]
     rest = [objects.snapshot_key(one, file) for one in older for file in older[one] - {MANIFEST}]
@@ -52,6 +52,6 @@ def _check_sound(account: Account, snapshot: SnapshotId) -> None:
     except ObjectDamaged as error:
         with account.reservoir.transaction(draining=True) as tx:
             tx.execute("DELETE FROM mirror_snapshots WHERE id = ?", (str(snapshot),))
-            meta.write(tx, snapshot_wanted=1)
+            schema_meta.write(tx, snapshot_wanted=1)
         error.concerning("nothing was collected, and the next pass takes a new snapshot")
         raise

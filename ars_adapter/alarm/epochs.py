@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 
 from ars_adapter.alarm.uploads import insist, offer
 from ars_adapter.db.account import Account
-from ars_adapter.model.changes import CHUNK_LINE
+from ars_adapter.db.changes import CHUNK_LINE
+from ars_adapter.model.enforcers import alarm_path
 from ars_adapter.model.errors import Fenced, ObjectDamaged, ObjectMissing, ObjectsUnreachable
-from ars_adapter.model.policy import alarm_path
 from ars_adapter.objects.formats import epoch_object, read_epoch, read_tail
 from ars_adapter.objects.layout import Layout, Tail
 

@@ -7,7 +7,7 @@ from ars_adapter.db.account import Account
 from ars_adapter.db.writing import Write
 from ars_adapter.model.tables import LEASES, RUNS, SESSIONS, Row, Table, select
 from ars_adapter.nouns import leases, runs, sessions
-from ars_adapter.nouns.base import milliseconds
+from ars_adapter.nouns.noun import milliseconds
 
 PROVENANCE = {"actor": "ars-alarm"}
 

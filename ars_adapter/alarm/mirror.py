@@ -5,9 +5,9 @@ klappy://canon/constraints/ars-bounded-storage#P4
 
 from ars_adapter.alarm import epochs
 from ars_adapter.alarm.uploads import insist, offer
-from ars_adapter.db import meta
+from ars_adapter.db import schema_meta
 from ars_adapter.db.account import Account
-from ars_adapter.model.changes import CHUNK_LINE
+from ars_adapter.db.changes import CHUNK_LINE
 from ars_adapter.model.errors import ObjectDamaged
 from ars_adapter.model.progress import Progress
 from ars_adapter.objects.formats import read_tail, sha256, tail_object
@@ -47,7 +47,7 @@ class Mirror:
         with reservoir.transaction(draining=True) as tx:
             tx.ack(events)
             tx.execute("DELETE FROM staged_bodies WHERE first_seq <= ?", (tail.last,))
-            meta.write(tx, watermark=tail.last)
+            schema_meta.write(tx, watermark=tail.last)
         self._uploaded.clear()
         return tail.last
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from ars_adapter.alarm.expiry import PROVENANCE
 from ars_adapter.alarm.uploads import insist, offer
 from ars_adapter.db.account import Account
+from ars_adapter.model.enforcers import Digest, Excess, Usage, enforce_retention_bound, excess
 from ars_adapter.model.errors import ObjectDamaged
-from ars_adapter.model.policy import Digest, Excess, Usage, enforce_retention_bound, excess
 from ars_adapter.model.progress import Progress
 from ars_adapter.model.settings import ResidentWindow
 from ars_adapter.model.tables import (

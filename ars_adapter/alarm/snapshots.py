@@ -10,11 +10,11 @@ from typing import IO
 
 from ars_adapter.alarm.mirror import Mirror
 from ars_adapter.alarm.uploads import insist
-from ars_adapter.db import meta
+from ars_adapter.db import schema_meta
 from ars_adapter.db.account import Account
 from ars_adapter.db.snapshot_index import record
+from ars_adapter.model.enforcers import Digest, assert_snapshot_manifest
 from ars_adapter.model.errors import local_files
-from ars_adapter.model.policy import Digest, assert_snapshot_manifest
 from ars_adapter.model.progress import Progress
 from ars_adapter.model.tables import MIRRORED, Table, dump
 from ars_adapter.objects import formats
@@ -51,7 +51,7 @@ def take(account: Account, mirror: Mirror, progress: Progress) -> None:
     assert_snapshot_manifest(manifest.tables, stored)
     with account.reservoir.transaction(draining=True) as tx:
         record(tx, manifest)
-        meta.write(tx, snapshot_wanted=None)
+        schema_meta.write(tx, snapshot_wanted=None)
 
 
 @contextmanager
@@ -65,7 +65,7 @@ def _spooled(
     # Around the stack, since closing a file that met a full disk fails once more.
     with local_files("cannot spool a snapshot"), ExitStack() as stack:
         with account.reservoir.read() as db:
-            snapshot = SnapshotId(meta.read(db)["epoch"], db.last_seq, account.now_ms())
+            snapshot = SnapshotId(schema_meta.read(db)["epoch"], db.last_seq, account.now_ms())
             for name, table in MIRRORED.items():
                 files[name] = stack.enter_context(tempfile.TemporaryFile(dir=folder))
                 listed[name] = _copy(db, table, files[name])

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ars_adapter.db import meta
+from ars_adapter.db import schema_meta
 from ars_adapter.db.lease_clock import LeaseClock
-from ars_adapter.db.migrations import migrate, schema_version, stored_version
 from ars_adapter.db.reading import Records
 from ars_adapter.db.writing import Write
 from ars_adapter.model.errors import Fenced
+from ars_adapter.model.migrations import migrate, schema_version, stored_version
 from ars_adapter.model.settings import ArsSettings, ResidentWindow
 from ars_adapter.model.tables import scalar
 from ars_adapter.objects.layout import Layout
@@ -48,11 +48,11 @@ class Account:
 
     def meta(self) -> dict[str, Any]:
         with self.reservoir.read() as db:
-            return meta.read(db)
+            return schema_meta.read(db)
 
     def note(self, **values: int | str | None) -> None:
         with self.reservoir.transaction(draining=True) as tx:
-            meta.write(tx, **values)
+            schema_meta.write(tx, **values)
 
     def last_seq(self) -> int:
         with self.reservoir.read() as db:
@@ -94,7 +94,7 @@ def prepare_database(reservoir: Reservoir, account: str) -> None:
     """Create or migrate the tables. A current file is only read, so it opens on a full disk."""
     with reservoir.read() as db:
         version = stored_version(db)
-        stored_account = meta.read(db)["account"] if version else account
+        stored_account = schema_meta.read(db)["account"] if version else account
     if stored_account != account:
         raise ReservoirError(
             "conflict", f"this database belongs to account {stored_account}, not {account}"
@@ -102,7 +102,7 @@ def prepare_database(reservoir: Reservoir, account: str) -> None:
     if version < schema_version():
         with reservoir.transaction(draining=True) as tx:
             migrate(tx)
-            if "account" not in meta.read(tx):
+            if "account" not in schema_meta.read(tx):
                 # Epoch 0 means that none has been claimed yet.
                 identity = {"account": account, "store_id": secrets.token_hex(16)}
-                meta.write(tx, **identity, epoch=0, base_seq=0, watermark=0, collected_seq=0)
+                schema_meta.write(tx, **identity, epoch=0, base_seq=0, watermark=0, collected_seq=0)

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ars_adapter.db.writing import Write
+from ars_adapter.model.replies import Reply, field_value
 from ars_adapter.model.tables import IDEMPOTENCY_KEYS, Row, scalar, select
-from ars_adapter.model.values import Reply, field_value
 from ars_adapter.objects.formats import sha256
 from reservoir import InvalidEvent
 

@@ -5,7 +5,7 @@ for the want of one. Deadlines are stored in this time, which is the wall clock 
 so that making up for a pause changes one row instead of every lease.
 """
 
-from ars_adapter.db import meta
+from ars_adapter.db import schema_meta
 from ars_adapter.db.writing import Write
 from ars_adapter.model.tables import LEASE_CLOCK, Database
 from reservoir import Transaction
@@ -13,7 +13,7 @@ from reservoir import Transaction
 
 class LeaseClock:
     def __init__(self, db: Database, now_ms: int) -> None:
-        since: int | None = meta.read(db).get("refused_since_ms")
+        since: int | None = schema_meta.read(db).get("refused_since_ms")
         # A refused write cannot record its own refusal, so this lives in memory first.
         self.refused_since_ms = since if since and since >= _stored(db)[1] else None
         self.saved_since_ms = self.refused_since_ms
@@ -36,14 +36,14 @@ class LeaseClock:
 
     def save(self, tx: Transaction) -> None:
         """Let the pause outlast this process."""
-        meta.write(tx, refused_since_ms=self.refused_since_ms)
+        schema_meta.write(tx, refused_since_ms=self.refused_since_ms)
 
     def record_resumption(self, write: Write) -> None:
         """Make up for the pause. Call `resumed` once this has committed."""
         paused_ms = self.paused_ms(write.tx, write.now_ms)
         if paused_ms != _stored(write.tx)[0]:
             write.put(LEASE_CLOCK, {"id": 1, "paused_ms": paused_ms, "resumed_at_ms": write.now_ms})
-        meta.write(write.tx, refused_since_ms=None)
+        schema_meta.write(write.tx, refused_since_ms=None)
 
     def resumed(self, now_ms: int) -> None:
         self.refused_since_ms = self.saved_since_ms = None

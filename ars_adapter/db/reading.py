@@ -10,8 +10,8 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from ars_adapter.model.errors import ObjectDamaged, ObjectsFailed
+from ars_adapter.model.replies import Omitted
 from ars_adapter.model.tables import RUNS, SEEDS, SEGMENTS, Row, Table, find, select
-from ars_adapter.model.values import Omitted
 from ars_adapter.objects.formats import read_segment, read_verified, sha256
 from ars_adapter.objects.layout import Layout
 from reservoir import Reservoir

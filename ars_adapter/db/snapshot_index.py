@@ -1,6 +1,6 @@
 """`mirror_snapshots`: the full snapshots that this store knows to be sound."""
 
-from ars_adapter.db import meta
+from ars_adapter.db import schema_meta
 from ars_adapter.model.tables import Database
 from ars_adapter.objects.formats import Manifest
 from ars_adapter.objects.layout import SnapshotId
@@ -23,7 +23,7 @@ def recorded(db: Database) -> dict[SnapshotId, str]:
 
 def overdue_seconds(db: Reader, now_ms: int, interval_seconds: float) -> float | None:
     """For how long a snapshot has been due, or None. None is due while nothing has changed."""
-    known, newest = meta.read(db), max(recorded(db), default=None)
+    known, newest = schema_meta.read(db), max(recorded(db), default=None)
     if newest is None:
         return 0.0 if db.last_seq or known["epoch"] else None
     if newest.epoch != known["epoch"] or "snapshot_wanted" in known:

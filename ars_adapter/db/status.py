@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ars_adapter.db import meta
+from ars_adapter.db import schema_meta
 from ars_adapter.db.account import Account
 from ars_adapter.db.snapshot_index import overdue_seconds, recorded
 from ars_adapter.model.tables import ROTATING
@@ -36,7 +36,7 @@ class ArsStatus:
 
 def status_of(account: Account, alarm_succeeded_at_ms: int | None) -> ArsStatus:
     with account.reservoir.read() as db:
-        known, newest = meta.read(db), max(recorded(db), default=None)
+        known, newest = schema_meta.read(db), max(recorded(db), default=None)
         overdue = overdue_seconds(db, account.now_ms(), account.settings.snapshot_interval_seconds)
         sql = "SELECT table_name, rows, bytes FROM resident_totals"
         totals = {name: (rows, size) for name, rows, size in db.execute(sql)}

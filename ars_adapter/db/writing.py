@@ -6,16 +6,16 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from ars_adapter.model import changes
-from ars_adapter.model.changes import Change
-from ars_adapter.model.policy import (
+from ars_adapter.db import changes
+from ars_adapter.db.changes import Change
+from ars_adapter.model.enforcers import (
     LARGE_LOG_TYPES,
     MAX_ROW_BYTES,
     assert_bounded_row,
     offload_or_reject,
 )
+from ars_adapter.model.replies import PREVIEW_CHARACTERS, Omitted, to_json
 from ars_adapter.model.tables import BLOB_REFS, LOG_ENTRIES, POINTER, Row, Table, scalar
-from ars_adapter.model.values import PREVIEW_CHARACTERS, Omitted, to_json
 from ars_adapter.objects.formats import sha256
 from ars_adapter.objects.layout import Layout
 from reservoir import EventTooLarge, InvalidRequest, NewEvent, Transaction

@@ -4,6 +4,6 @@
 """
 
 from ars_adapter.legacy.loading import ImportReport, load
-from ars_adapter.legacy.state import LegacyState, parse
+from ars_adapter.legacy.parsing import LegacyState, parse
 
 __all__ = ["ImportReport", "LegacyState", "load", "parse"]

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from ars_adapter.model.arguments import MAX_NAME_CHARACTERS, Name, quoted
-from ars_adapter.model.values import check_value
+from ars_adapter.model.replies import check_value
 from reservoir import InvalidRequest
 
 IMPORTER = "ars-import-legacy"

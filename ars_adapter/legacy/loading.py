@@ -10,7 +10,7 @@ from operator import itemgetter
 from ars_adapter.db.account import Account
 from ars_adapter.db.writing import Write
 from ars_adapter.legacy.fields import IMPORTER
-from ars_adapter.legacy.state import LegacyState
+from ars_adapter.legacy.parsing import LegacyState
 from ars_adapter.model.progress import Progress, no_progress
 from ars_adapter.model.tables import (
     BLOB_REFS,
@@ -22,7 +22,7 @@ from ars_adapter.model.tables import (
     Table,
     select,
 )
-from ars_adapter.nouns.base import milliseconds
+from ars_adapter.nouns.noun import milliseconds
 from ars_adapter.store import ArsStore
 from reservoir import ReservoirError
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, NotRequired, TypedDict, get_type_hints
 import msgspec
 from msgspec import Meta
 
-from ars_adapter.model.values import check_value
+from ars_adapter.model.replies import check_value
 from reservoir import InvalidRequest
 
 MAX_NAME_CHARACTERS = 256

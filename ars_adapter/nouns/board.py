@@ -11,9 +11,9 @@ from msgspec import UNSET, UnsetType
 
 from ars_adapter.db.writing import Write
 from ars_adapter.model.arguments import Cursor, Limit, Name, Priority, Text, WriteOptions
+from ars_adapter.model.replies import Reply, field_value
 from ars_adapter.model.tables import BOARD_ITEMS, WORKSTREAMS, Row, Table, select
-from ars_adapter.model.values import Reply, field_value
-from ars_adapter.nouns.base import Noun, read_tool, write_tool
+from ars_adapter.nouns.noun import Noun, read_tool, write_tool
 
 _MARKUP = re.compile(r"[\\`*_\[\]<>|#&~!$]")
 _LINE_BREAK = re.compile(r"\r\n|[\r\n]")

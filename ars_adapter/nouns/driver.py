@@ -9,9 +9,9 @@ from msgspec import UNSET, UnsetType
 
 from ars_adapter.db.writing import Write
 from ars_adapter.model.arguments import Cursor, Limit, Name, WriteOptions
+from ars_adapter.model.replies import Reply
 from ars_adapter.model.tables import DRIVER_FLIGHTS, DRIVER_KV
-from ars_adapter.model.values import Reply
-from ars_adapter.nouns.base import Noun, read_tool, write_tool
+from ars_adapter.nouns.noun import Noun, read_tool, write_tool
 
 
 class DriverFlights(Noun):

@@ -5,9 +5,9 @@ from typing import Literal, Unpack
 from ars_adapter.db.account import Account
 from ars_adapter.db.writing import Write
 from ars_adapter.model.arguments import Cursor, Limit, Name, TtlSeconds, WriteOptions, quoted
+from ars_adapter.model.replies import Reply
 from ars_adapter.model.tables import LEASES, SESSIONS, Row, scalar, select
-from ars_adapter.model.values import Reply
-from ars_adapter.nouns.base import Noun, milliseconds, read_tool, resident, write_tool
+from ars_adapter.nouns.noun import Noun, milliseconds, read_tool, resident, write_tool
 from reservoir import ReservoirError
 
 # A checkout releases them all in one commit, which has to fit the allowance for draining.

@@ -7,9 +7,9 @@ from typing import Any, Unpack
 
 from ars_adapter.db.writing import Write
 from ars_adapter.model.arguments import Limit, Name, Seq, WriteOptions
+from ars_adapter.model.replies import Reply, present
 from ars_adapter.model.tables import LOG_ENTRIES
-from ars_adapter.model.values import Reply, present
-from ars_adapter.nouns.base import Noun, read_tool, write_tool
+from ars_adapter.nouns.noun import Noun, read_tool, write_tool
 
 
 class Log(Noun):

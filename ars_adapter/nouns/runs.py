@@ -8,9 +8,9 @@ from typing import Any, Literal, Unpack
 from ars_adapter.db.writing import Write
 from ars_adapter.model.arguments import Cursor, Limit, Name, Text, WriteOptions, quoted
 from ars_adapter.model.errors import ObjectsFailed
+from ars_adapter.model.replies import PREVIEW_CHARACTERS, Reply, field_value, present, to_json
 from ars_adapter.model.tables import RUNS, SEEDS, SESSIONS, Row, Table
-from ars_adapter.model.values import PREVIEW_CHARACTERS, Reply, field_value, present, to_json
-from ars_adapter.nouns.base import Noun, milliseconds, read_tool, resident, write_tool
+from ars_adapter.nouns.noun import Noun, milliseconds, read_tool, resident, write_tool
 
 
 class Runs(Noun):

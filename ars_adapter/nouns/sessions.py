@@ -6,10 +6,10 @@ from msgspec import UNSET, UnsetType
 
 from ars_adapter.db.writing import Write
 from ars_adapter.model.arguments import Cursor, Limit, Name, WriteOptions
+from ars_adapter.model.replies import Reply
 from ars_adapter.model.tables import SESSIONS, Row
-from ars_adapter.model.values import Reply
 from ars_adapter.nouns import leases
-from ars_adapter.nouns.base import Noun, milliseconds, read_tool, resident, write_tool
+from ars_adapter.nouns.noun import Noun, milliseconds, read_tool, resident, write_tool
 
 
 class Sessions(Noun):

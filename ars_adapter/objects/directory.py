@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
+from ars_adapter.model.enforcers import assert_mirror_off_path
 from ars_adapter.model.errors import ObjectMissing, ObjectsUnreachable
-from ars_adapter.model.policy import assert_mirror_off_path
 from reservoir import files
 
 _PIECE_BYTES = 1024 * 1024

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from ars_adapter.db.migrations import schema_version
+from ars_adapter.model.enforcers import Digest
 from ars_adapter.model.errors import FormatTooNew, ObjectDamaged
-from ars_adapter.model.policy import Digest
+from ars_adapter.model.migrations import schema_version
 from ars_adapter.model.tables import Row
 from ars_adapter.objects.layout import MANIFEST, Layout, SnapshotId, Tail
 

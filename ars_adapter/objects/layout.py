@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ars_adapter.model.tables import LOG_ENTRIES, Table
-from ars_adapter.objects import ObjectStore
+from ars_adapter.objects.interface import ObjectStore
 
 MANIFEST = "manifest.json"
 

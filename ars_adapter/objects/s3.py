@@ -11,8 +11,8 @@ from typing import IO
 import obstore.store
 from obstore.exceptions import AlreadyExistsError, BaseError
 
+from ars_adapter.model.enforcers import assert_mirror_off_path
 from ars_adapter.model.errors import ObjectMissing, ObjectsUnreachable
-from ars_adapter.model.policy import assert_mirror_off_path
 from reservoir import InvalidRequest
 
 _PIECE_BYTES = 1024 * 1024

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ars_adapter.alarm import epochs
-from ars_adapter.db import meta
+from ars_adapter.db import schema_meta
 from ars_adapter.db.snapshot_index import record
 from ars_adapter.model.errors import local_files
 from ars_adapter.model.progress import Progress, no_progress
@@ -57,12 +57,12 @@ def restore(
     with scratch_beside(target) as scratch:
         with rebuilt(layout, plan, scratch, progress, limits) as reservoir:
             with reservoir.transaction(draining=True) as tx:
-                meta.write(tx, epoch=epoch, base_seq=plan.last_seq, watermark=plan.last_seq)
+                schema_meta.write(tx, epoch=epoch, base_seq=plan.last_seq, watermark=plan.last_seq)
                 if plan.manifest:
                     record(tx, plan.manifest)
-                    meta.write(tx, collected_seq=plan.manifest.snapshot.seq_high)
+                    schema_meta.write(tx, collected_seq=plan.manifest.snapshot.seq_high)
             with reservoir.read() as db:
-                store_id = meta.read(db)["store_id"]
+                store_id = schema_meta.read(db)["store_id"]
                 rows = {name: scalar(db, f"SELECT count(*) FROM {name}") for name in MIRRORED}
                 referenced = _referenced(db)
             # Closing may leave commits in the -wal file. A backup is one file, whole and synced.

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from ars_adapter.alarm import Alarm
-from ars_adapter.db import meta
+from ars_adapter.alarm.passes import Alarm
+from ars_adapter.db import schema_meta
 from ars_adapter.db.account import Account
 from ars_adapter.db.snapshot_index import recorded
+from ars_adapter.model.enforcers import Digest
 from ars_adapter.model.errors import Fenced, ObjectDamaged, ObjectMissing
-from ars_adapter.model.policy import Digest
 from ars_adapter.model.progress import Progress
 from ars_adapter.model.tables import BLOB_REFS, MIRRORED, SEGMENTS, Row, dump, select
 from ars_adapter.objects import formats
@@ -105,7 +105,7 @@ class _Audit:
 
     def _check_history(self, last_seq: int) -> None:
         with self._account.reservoir.read() as db:
-            snapshots, collected_seq = recorded(db), meta.read(db)["collected_seq"]
+            snapshots, collected_seq = recorded(db), schema_meta.read(db)["collected_seq"]
         earlier = dict(self.problems)
         self.run("check snapshots", self._snapshot_files(snapshots))
         history = History(self._objects, last_seq)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, Self
 
 from ars_adapter.model.settings import check_account
-from ars_adapter.nouns.tools import TOOLS, check_call
+from ars_adapter.nouns.registry import TOOLS, check_call
 from ars_adapter.server.schedule import Schedule, has_work
 from ars_adapter.server.settings import SUFFIX, ServerSettings, database_path
 from ars_adapter.server.tenant import READS_AT_ONCE, WRITES_AT_ONCE, Tenant

@@ -11,9 +11,9 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import generate_latest
 
 from ars_adapter.metrics import ServerMetrics
-from ars_adapter.model.documents import parse_json
 from ars_adapter.model.errors import ObjectsFailed
-from ars_adapter.nouns.tools import TOOLS
+from ars_adapter.model.json_values import parse_json
+from ars_adapter.nouns.registry import TOOLS
 from ars_adapter.server.accounts import Accounts
 from reservoir import ReservoirError
 from reservoir.http import Access, Gate, HttpSettings, Route, problem_reply

@@ -13,9 +13,9 @@ from unittest.mock import patch
 import apsw
 
 from ars_adapter import ResidentWindow, restore
-from ars_adapter.model.policy import MAX_ROW_BYTES
+from ars_adapter.model.enforcers import MAX_ROW_BYTES
 from ars_adapter.model.tables import LOCAL
-from ars_adapter.nouns import tools
+from ars_adapter.nouns import registry
 from tests.ars.harness import BY, check_in, every, fill_log, finished_run, query, whole_log
 
 POLICY = "klappy://canon/constraints/ars-bounded-storage"
@@ -77,7 +77,9 @@ def use_every_tool(call, tag):
 
     def use(name, **arguments):
         used.add(name)
-        return call(name, {**arguments, **({"provenance": BY} if tools.TOOLS[name].writes else {})})
+        return call(
+            name, {**arguments, **({"provenance": BY} if registry.TOOLS[name].writes else {})}
+        )
 
     session = use("ars_session_checkin", role="r", item_id=f"{tag}-1", **{"class": "seat"})
     mine = {"session_id": session["session_id"]}
@@ -103,10 +105,10 @@ def use_every_tool(call, tag):
         use(f"{noun}_upsert", **{key: tag}, **more)
         use(f"{noun}_get", **{key: tag})
         use(f"{noun}_remove", **{key: tag})
-    for name, tool in tools.TOOLS.items():
+    for name, tool in registry.TOOLS.items():
         if not tool.schema.get("required"):
             use(name)
-    assert used == set(tools.TOOLS), "a new tool has to be added here, for the gates to see it"
+    assert used == set(registry.TOOLS), "a new tool has to be added here, for the gates to see it"
 
 
 @contextmanager
@@ -129,7 +131,7 @@ def no_monolith_store(open_store):
         found = {}
 
         def call(name, arguments):
-            if not tools.TOOLS[name].writes:
+            if not registry.TOOLS[name].writes:
                 return ars.call(name, arguments)
             rows, staged, start = rows_of(ars), ars.status().outbox.pending_bytes, steps[0]
             reply = ars.call(name, arguments)
@@ -223,9 +225,9 @@ def mirror_alarm_only_in_the_imports(package):
     """
     imports = imports_of(package)
     for module, pairs in imports.items():
-        if ("ars_adapter.model.policy", "alarm_path") in pairs:
+        if ("ars_adapter.model.enforcers", "alarm_path") in pairs:
             require(module.startswith("ars_adapter.alarm"), "P4", f"{module} may write objects")
-    waiting, reached = ["ars_adapter.nouns.tools"], set()
+    waiting, reached = ["ars_adapter.nouns.registry"], set()
     while waiting:
         reached.add(module := waiting.pop())
         for source, name in imports[module]:
@@ -241,7 +243,7 @@ def mirror_alarm_only(ars, bucket):
     def call(name, arguments):
         bucket.calls.clear()
         reply = ars.call(name, arguments)
-        forbidden = bucket.calls if tools.TOOLS[name].writes else bucket.written()
+        forbidden = bucket.calls if registry.TOOLS[name].writes else bucket.written()
         require(not forbidden, "P4", f"{name} called the object store")
         return reply
 
@@ -264,7 +266,7 @@ def restore_from_r2(open_store, bucket, target):
 
 def no_board_md_authority(ars, bucket, folder):
     """klappy://canon/constraints/ars-bounded-storage#P6: Markdown goes out, and never in."""
-    for name, tool in tools.TOOLS.items():
+    for name, tool in registry.TOOLS.items():
         rival = {"import", "parity"} & {*name.split("_"), tool.verb}
         require(
             not rival and "markdown" not in tool.schema["properties"], "P6", f"{name} is a tool"
@@ -297,7 +299,7 @@ def noun_conformance(ars):
         sql = """SELECT "notnull" FROM pragma_table_info(?) WHERE name = 'provenance'"""
         require(query(ars, sql, table) == [(1,)], "P1", f"{table} does not require provenance")
     verbs = dict(NOUNS.values())
-    for name, tool in tools.TOOLS.items():
+    for name, tool in registry.TOOLS.items():
         require(tool.verb in verbs.get(tool.noun, ()), "P1", f"{name} has no verb of a noun")
 
 

@@ -6,8 +6,8 @@ from contextlib import closing, contextmanager
 import apsw
 import pytest
 
+from ars_adapter.model.enforcers import alarm_path
 from ars_adapter.model.errors import ObjectsUnreachable
-from ars_adapter.model.policy import alarm_path
 from ars_adapter.model.tables import MIRRORED
 from ars_adapter.objects import open_objects
 from reservoir import ReservoirError

@@ -7,7 +7,7 @@ import apsw
 import pytest
 
 from ars_adapter import restore
-from ars_adapter.db import migrations
+from ars_adapter.model import migrations
 from ars_adapter.model.tables import LOCAL, MIRRORED
 from ars_adapter.objects import formats
 from tests.ars.gates import tables_of

@@ -7,10 +7,9 @@ from pathlib import Path
 import pytest
 
 import ars_adapter
-from ars_adapter.db import meta
+from ars_adapter.db import changes, schema_meta
 from ars_adapter.db.writing import Write
-from ars_adapter.model import changes
-from ars_adapter.model.policy import alarm_path, current_path
+from ars_adapter.model.enforcers import alarm_path, current_path
 from ars_adapter.model.tables import (
     BLOB_REFS,
     BOARD_ITEMS,
@@ -19,7 +18,7 @@ from ars_adapter.model.tables import (
     SEGMENTS,
     select,
 )
-from ars_adapter.nouns import board, tools
+from ars_adapter.nouns import board, registry
 from tests.ars import gates
 from tests.ars.harness import query
 
@@ -64,8 +63,8 @@ def with_source(tmp_path):
 @pytest.fixture
 def with_tool(monkeypatch):
     def plant(name, **fields):
-        tool = replace(tools.TOOLS["board_upsert"], name=name, **fields)
-        monkeypatch.setattr(tools, "TOOLS", {**tools.TOOLS, name: tool})
+        tool = replace(registry.TOOLS["board_upsert"], name=name, **fields)
+        monkeypatch.setattr(registry, "TOOLS", {**registry.TOOLS, name: tool})
 
     return plant
 
@@ -84,7 +83,7 @@ def keep_the_state_under_one_key(write):
 
 
 def keep_the_state_outside_the_mirror(write):
-    meta.write(write.tx, state=repr((write.next_log_seq, whole_board(write))))
+    schema_meta.write(write.tx, state=repr((write.next_log_seq, whole_board(write))))
 
 
 @pytest.mark.parametrize(
@@ -107,7 +106,7 @@ def test_always_r2_fields(ars, bucket):
     [
         ("ars_adapter.nouns.runs.summarize", str),
         ("ars_adapter.nouns.runs.PREVIEW_CHARACTERS", None),
-        ("ars_adapter.model.policy.LARGE_LOG_TYPES", ()),
+        ("ars_adapter.model.enforcers.LARGE_LOG_TYPES", ()),
     ],
 )
 def test_always_r2_fields_fails_on_an_inline_body(ars, bucket, monkeypatch, target, violation):
@@ -176,11 +175,11 @@ def test_mirror_alarm_only_fails_on_a_tool_that_uploads(ars, bucket, in_every_wr
     [
         ("nouns/runs.py", "from ars_adapter.alarm.uploads import offer"),
         ("db/writing.py", "def later():\n    from .. import alarm"),
-        ("db/status.py", "from ars_adapter.model.policy import alarm_path"),
+        ("db/status.py", "from ars_adapter.model.enforcers import alarm_path"),
     ],
 )
 def test_mirror_alarm_only_fails_on_an_import(with_source, file, line):
-    with fails("P4", "imports the alarm" if "policy" not in line else "may write objects"):
+    with fails("P4", "imports the alarm" if "enforcers" not in line else "may write objects"):
         gates.mirror_alarm_only_in_the_imports(with_source(file, line))
 
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ars_adapter import ArsSettings, ResidentWindow
-from ars_adapter.db import meta
+from ars_adapter.db import schema_meta
 from ars_adapter.model.errors import ObjectsUnreachable
 from reservoir import CapacityRefused, Limits
 from tests.ars.harness import (
@@ -77,7 +77,7 @@ def test_the_watermark_follows_what_was_mirrored_and_outlasts_the_process(ars, o
 
 def test_the_watermark_and_the_acknowledgement_commit_together(ars, monkeypatch):
     fill_log(ars, 3)
-    write = meta.write
+    write = schema_meta.write
 
     def fail_after_the_watermark(tx, **values):
         write(tx, **values)
@@ -85,7 +85,7 @@ def test_the_watermark_and_the_acknowledgement_commit_together(ars, monkeypatch)
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(meta, "write", fail_after_the_watermark)
+        patch.setattr(schema_meta, "write", fail_after_the_watermark)
         ars.alarm()
     assert (ars.status().watermark, ars.status().mirror_lag_events) == (0, 3)
     ars.alarm()

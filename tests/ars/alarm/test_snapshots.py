@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ars_adapter import ResidentWindow
+from ars_adapter.model.enforcers import P5
 from ars_adapter.model.errors import ObjectsUnreachable
-from ars_adapter.model.policy import P5
 from ars_adapter.model.tables import MIRRORED
 from reservoir import ReservoirError
 from tests.ars.harness import (

@@ -9,7 +9,7 @@ import json
 import pytest
 
 from ars_adapter import ArsSettings
-from ars_adapter.model.policy import MAX_ROW_BYTES
+from ars_adapter.model.enforcers import MAX_ROW_BYTES
 from ars_adapter.model.tables import MIRRORED
 from reservoir import Limits
 from tests.ars.harness import (

@@ -5,8 +5,8 @@ import pytest
 from ars_adapter import ResidentWindow
 from ars_adapter.alarm import rotation
 from ars_adapter.db.writing import Write
-from ars_adapter.model import policy
-from ars_adapter.model.policy import Digest, Usage
+from ars_adapter.model import enforcers
+from ars_adapter.model.enforcers import Digest, Usage
 from ars_adapter.model.tables import LOG_ENTRIES, MEMBERS, MIRRORED, RUNS, SEEDS
 from tests.ars.gates import POLICY
 from tests.ars.harness import BY, contents, fill_log, on_both_backends, query, refused
@@ -19,11 +19,11 @@ def violating(anchor):
 @pytest.mark.parametrize(
     ("enforcer", "anchor"),
     [
-        (policy.assert_bounded_row, "P1"),
-        (policy.offload_or_reject, "P2"),
-        (policy.enforce_retention_bound, "P3"),
-        (policy.assert_mirror_off_path, "P4"),
-        (policy.assert_snapshot_manifest, "P5"),
+        (enforcers.assert_bounded_row, "P1"),
+        (enforcers.offload_or_reject, "P2"),
+        (enforcers.enforce_retention_bound, "P3"),
+        (enforcers.assert_mirror_off_path, "P4"),
+        (enforcers.assert_snapshot_manifest, "P5"),
     ],
 )
 def test_each_enforcer_cites_its_policy(enforcer, anchor):
@@ -31,9 +31,9 @@ def test_each_enforcer_cites_its_policy(enforcer, anchor):
 
 
 def test_the_row_cap_is_64_kib():
-    policy.assert_bounded_row(MEMBERS, bytes(65_536))
+    enforcers.assert_bounded_row(MEMBERS, bytes(65_536))
     with violating("P1"):
-        policy.assert_bounded_row(MEMBERS, bytes(65_537))
+        enforcers.assert_bounded_row(MEMBERS, bytes(65_537))
 
 
 def test_a_row_that_no_offload_can_shrink_never_reaches_the_database(ars):
@@ -55,7 +55,7 @@ def test_a_row_that_no_offload_can_shrink_never_reaches_the_database(ars):
 )
 def test_a_field_that_is_large_by_type_cannot_stay_inline(table, row):
     with violating("P2"):
-        policy.offload_or_reject(table, row, serialize=bytes, offload=lambda name: None)
+        enforcers.offload_or_reject(table, row, serialize=bytes, offload=lambda name: None)
 
 
 def test_results_and_prompts_have_no_inline_column(ars):
@@ -95,7 +95,9 @@ def test_writers_that_refill_a_table_during_rotation_are_no_violation():
         return Usage(rows=20, bytes=0, oldest_seconds=0)
 
     window = ResidentWindow(max_rows=10)
-    assert policy.enforce_retention_bound(LOG_ENTRIES, window, always_over, lambda over: over.rows)
+    assert enforcers.enforce_retention_bound(
+        LOG_ENTRIES, window, always_over, lambda over: over.rows
+    )
 
 
 @on_both_backends
@@ -122,7 +124,7 @@ def test_a_tool_can_neither_upload_nor_run_the_alarm(ars, bucket, monkeypatch, m
 
 def test_a_manifest_must_list_every_table_truly():
     sound = dict.fromkeys(MIRRORED, Digest(1, "aa"))
-    policy.assert_snapshot_manifest(sound, sound)
+    enforcers.assert_snapshot_manifest(sound, sound)
     partial = {name: digest for name, digest in sound.items() if name != "runs"}
     for listed, stored in (
         (partial, partial),
@@ -131,4 +133,4 @@ def test_a_manifest_must_list_every_table_truly():
         (sound, {**sound, "runs": Digest(1, "bb")}),
     ):
         with violating("P5"):
-            policy.assert_snapshot_manifest(listed, stored)
+            enforcers.assert_snapshot_manifest(listed, stored)

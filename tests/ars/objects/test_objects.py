@@ -9,8 +9,8 @@ from contextvars import copy_context
 
 import pytest
 
+from ars_adapter.model.enforcers import alarm_path
 from ars_adapter.model.errors import ObjectMissing, ObjectsUnreachable
-from ars_adapter.model.policy import alarm_path
 from ars_adapter.objects import open_objects
 from tests.ars.harness import on_both_backends, refused
 

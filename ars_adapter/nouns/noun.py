@@ -12,9 +12,9 @@ from ars_adapter.db.account import Account
 from ars_adapter.db.idempotency import Request
 from ars_adapter.db.writing import Write
 from ars_adapter.model.arguments import Signature, quoted
-from ars_adapter.model.policy import current_path
+from ars_adapter.model.enforcers import current_path
+from ars_adapter.model.replies import Reply, present
 from ars_adapter.model.tables import Row, Table, find
-from ars_adapter.model.values import Reply, present
 from reservoir import ReservoirError
 
 P = ParamSpec("P")

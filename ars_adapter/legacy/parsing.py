@@ -15,9 +15,9 @@ from msgspec import Meta
 from ars_adapter.legacy.fields import Fields, fits, records
 from ars_adapter.model import tables
 from ars_adapter.model.arguments import Name, Priority, quoted
-from ars_adapter.model.documents import parse_json
+from ars_adapter.model.json_values import parse_json
+from ars_adapter.model.replies import PREVIEW_CHARACTERS, check_value
 from ars_adapter.model.tables import Row, Table
-from ars_adapter.model.values import PREVIEW_CHARACTERS, check_value
 from ars_adapter.nouns.runs import summarize
 from ars_adapter.objects.formats import sha256
 from reservoir import InvalidRequest

@@ -6,13 +6,13 @@ from typing import Any
 
 from ars_adapter.db.account import Account
 from ars_adapter.model.arguments import quoted
-from ars_adapter.model.values import Reply
-from ars_adapter.nouns.base import Noun, Tool, run
+from ars_adapter.model.replies import Reply
 from ars_adapter.nouns.board import Board, Workstreams
 from ars_adapter.nouns.driver import DriverFlights, DriverKv
 from ars_adapter.nouns.leases import Leases
 from ars_adapter.nouns.log import Log
 from ars_adapter.nouns.members import Members
+from ars_adapter.nouns.noun import Noun, Tool, run
 from ars_adapter.nouns.runs import Runs
 from ars_adapter.nouns.sessions import Sessions
 from reservoir import ReservoirError

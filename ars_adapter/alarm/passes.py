@@ -1,0 +1,161 @@
+"""The background pass, and the only code that writes or removes objects.
+
+klappy://canon/constraints/ars-bounded-storage#P4
+"""
+
+import fcntl
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeVar
+
+from ars_adapter.alarm import collection, epochs, expiry, rotation, snapshots
+from ars_adapter.alarm.mirror import Mirror
+from ars_adapter.db.account import Account
+from ars_adapter.db.snapshot_index import overdue_seconds
+from ars_adapter.model.enforcers import alarm_path
+from ars_adapter.model.errors import local_files
+from ars_adapter.model.progress import Progress
+from reservoir import Clock, ReservoirError, StorageFailed
+
+log = logging.getLogger(__name__)
+
+_NOTE_SUCCESS_EVERY_MS = 60_000
+_FAILURES_BEFORE_A_PAUSE = 3
+_LONGEST_PAUSE_SECONDS = 3600
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AlarmReport:
+    """What one pass did."""
+
+    expired_records: int
+    mirrored_events: int
+    rotated_rows: int
+    took_snapshot: bool
+    collected_objects: int
+
+
+class _Backoff:
+    """For a step that moves a whole snapshot each time it fails, as passes are seconds apart."""
+
+    def __init__(self, step: str, clock: Clock) -> None:
+        self._step, self._clock = step, clock
+        self._failures, self._failed_at, self._cause = 0, 0.0, ""
+
+    def attempt(self, work: Callable[[], T], *, at_once: bool) -> T:
+        if (repeats := self._failures - _FAILURES_BEFORE_A_PAUSE) >= 0 and not at_once:
+            pause_seconds = min(60 * 2**repeats, _LONGEST_PAUSE_SECONDS)
+            if self._clock.monotonic() < self._failed_at + pause_seconds:
+                detail = f"the {self._step} keeps failing, so it is put off: {self._cause}"
+                raise StorageFailed("storage_io", detail)
+        try:
+            result = work()
+        except ReservoirError as error:
+            self._failures += 1
+            self._failed_at, self._cause = self._clock.monotonic(), error.detail
+            raise
+        self._failures = 0
+        return result
+
+
+class Alarm:
+    def __init__(self, account: Account) -> None:
+        self._account = account
+        self._mirror = Mirror(account)
+        self._history_checked = False
+        self._snapshots = _Backoff("snapshot", account.clock)
+        self._collections = _Backoff("collection", account.clock)
+        self.succeeded_at_ms: int | None = None
+
+    def run(self, progress: Progress, *, full: bool, afresh: bool) -> AlarmReport:
+        """One pass. A step that fails holds up only the steps that depend on it."""
+        account = self._account
+        failures: list[ReservoirError] = []
+        expired = rotated = collected = 0
+        took_snapshot = False
+        with self._turn():
+            account.records.forget()
+            before = account.meta()
+            if full:  # Noted first, so that a later pass takes it if this one fails.
+                account.note(snapshot_wanted=1)
+            if "fenced" not in before:
+                with _deferred(failures):
+                    expiry.watch_admission(account)
+                    expired = expiry.expire(account)
+            self._catch_up(account.last_seq(), progress, afresh=afresh)
+            with _deferred(failures):
+                resumed = expiry.resume_if_admitting(account)
+                forgot = rotation.forget_old_keys(account)
+                rotated = rotation.rotate(account, progress)
+                if resumed or forgot or rotated:
+                    self._mirror.catch_up(account.last_seq(), progress)
+            with _deferred(failures):
+                took_snapshot = self._snapshot_if_due(progress, at_once=full)
+            with _deferred(failures):
+                collected = self._collections.attempt(
+                    lambda: collection.collect(account, progress), at_once=full
+                )
+            if failures:
+                raise failures[0]
+            after = account.meta()
+            self._succeeded(after.get("alarm_succeeded_at_ms"))
+        return AlarmReport(
+            expired_records=expired,
+            mirrored_events=after["watermark"] - before["watermark"],
+            rotated_rows=rotated,
+            took_snapshot=took_snapshot,
+            collected_objects=collected,
+        )
+
+    def mirror_through(self, seq: int, progress: Progress) -> None:
+        """The mirror alone."""
+        with self._turn():
+            self._catch_up(seq, progress, afresh=False)
+
+    def _catch_up(self, seq: int, progress: Progress, *, afresh: bool) -> None:
+        epochs.confirm(self._account, thorough=not self._history_checked, afresh=afresh)
+        self._history_checked = True
+        self._mirror.catch_up(seq, progress)
+
+    def _snapshot_if_due(self, progress: Progress, *, at_once: bool) -> bool:
+        account = self._account
+        with account.reservoir.read() as db:
+            interval_seconds = account.settings.snapshot_interval_seconds
+            overdue = overdue_seconds(db, account.now_ms(), interval_seconds)
+        if overdue is None or not account.meta()["epoch"]:
+            return False
+        self._snapshots.attempt(
+            lambda: snapshots.take(account, self._mirror, progress), at_once=at_once
+        )
+        return True
+
+    def _succeeded(self, noted_ms: int | None) -> None:
+        self.succeeded_at_ms = now_ms = self._account.now_ms()
+        if noted_ms is None or abs(now_ms - noted_ms) >= _NOTE_SUCCESS_EVERY_MS:
+            self._account.note(alarm_succeeded_at_ms=now_ms)
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """One pass at a time among threads and processes. The kernel frees a dead holder's lock."""
+        # A file of its own: closing any descriptor of the database would drop SQLite's locks.
+        path = self._account.path.with_name(f"{self._account.path.name}-alarm")
+        with alarm_path():
+            with local_files(f"cannot open {path}"):
+                lock = path.open("ab")
+            with lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                yield
+
+
+@contextmanager
+def _deferred(failures: list[ReservoirError]) -> Iterator[None]:
+    try:
+        yield
+    except ReservoirError as error:
+        if failures:
+            log.warning("a later step of the same pass failed too: %s", error)
+        failures.append(error)
