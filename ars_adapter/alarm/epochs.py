@@ -7,7 +7,7 @@ is outside every later history, and a restore passes over it.
 import logging
 from typing import Any, NoReturn
 
-from ars_adapter.alarm.uploads import insist, offer
+from ars_adapter.alarm.uploads import create_or_match, create_or_replace
 from ars_adapter.db.account import Account
 from ars_adapter.db.changes import CHUNK_LINE
 from ars_adapter.model.enforcers import alarm_path
@@ -30,7 +30,7 @@ DIVERGED = (
 def claim(objects: Layout, epoch: int, store_id: str, base_seq: int) -> bool:
     with alarm_path():
         document = epoch_object(objects, epoch, store_id, base_seq)
-        return offer(objects, objects.epoch_key(epoch), document)
+        return create_or_match(objects, objects.epoch_key(epoch), document)
 
 
 def confirm(account: Account, *, thorough: bool = False, afresh: bool = False) -> None:
@@ -86,7 +86,9 @@ def _check_own(account: Account, known: dict[str, Any], afresh: bool) -> None:
             "this store's objects are not here; check the location, or if they are lost for good, "
             "start them afresh with `ars snapshot --afresh` or alarm(afresh=True)",
         )
-    insist(objects, key, epoch_object(objects, epoch, known["store_id"], known["base_seq"]))
+    create_or_replace(
+        objects, key, epoch_object(objects, epoch, known["store_id"], known["base_seq"])
+    )
     log.warning("account %s: wrote %s again, as it was missing or damaged", objects.account, key)
 
 

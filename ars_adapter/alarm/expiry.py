@@ -4,8 +4,9 @@ from collections.abc import Callable
 from functools import partial
 
 from ars_adapter.db.account import Account
-from ars_adapter.db.writing import Write
-from ars_adapter.model.tables import LEASES, RUNS, SESSIONS, Row, Table, select
+from ars_adapter.db.queries import select
+from ars_adapter.db.writing import RowWrite
+from ars_adapter.model.tables import LEASES, RUNS, SESSIONS, Row, Table
 from ars_adapter.nouns import leases, runs, sessions
 from ars_adapter.nouns.noun import milliseconds
 
@@ -15,7 +16,7 @@ _EVENTS_PER_COMMIT = 200
 _CLOCK_SLACK_MS = 5_000
 _ITS_SESSION = "(SELECT status FROM sessions WHERE sessions.id = runs.session_id)"
 
-_DUE: tuple[tuple[Table, str, Callable[[Write, Row], None]], ...] = (
+_DUE: tuple[tuple[Table, str, Callable[[RowWrite, Row], None]], ...] = (
     (SESSIONS, "status = 'open' AND deadline_ms <= ?", sessions.lose),
     (LEASES, "status = 'active' AND deadline_ms <= ?", leases.expire),
     (
@@ -57,7 +58,7 @@ def _pull_in_deadlines(account: Account) -> None:
     """After the clock was set back a day, a dead holder must not keep its item for that day."""
     timeout_ms = milliseconds(account.settings.session_timeout_seconds)
 
-    def restart(table: Table, write: Write, row: Row) -> None:
+    def restart(table: Table, write: RowWrite, row: Row) -> None:
         deadline_ms = account.lease_clock.now_ms(write) + row.get("ttl_ms", timeout_ms)
         write.put(table, {"deadline_ms": deadline_ms}, over=row)
 
@@ -66,7 +67,9 @@ def _pull_in_deadlines(account: Account) -> None:
         _apply(account, table, too_far, partial(restart, table))
 
 
-def _apply(account: Account, table: Table, due: str, change: Callable[[Write, Row], None]) -> int:
+def _apply(
+    account: Account, table: Table, due: str, change: Callable[[RowWrite, Row], None]
+) -> int:
     """Change each row that is due, in small commits. `due` is given the lease clock's time."""
     clock, chosen, count = account.lease_clock, f"WHERE {due} LIMIT 100", 0
     while True:

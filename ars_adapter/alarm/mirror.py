@@ -4,7 +4,7 @@ klappy://canon/constraints/ars-bounded-storage#P4
 """
 
 from ars_adapter.alarm import epochs
-from ars_adapter.alarm.uploads import insist, offer
+from ars_adapter.alarm.uploads import create_or_match, create_or_replace
 from ars_adapter.db import schema_meta
 from ars_adapter.db.account import Account
 from ars_adapter.db.changes import CHUNK_LINE
@@ -68,17 +68,17 @@ class Mirror:
         digest, body = staged
         if sha256(body) != digest:
             raise StorageFailed("storage_corrupt", f"the staged body {digest} fails its hash")
-        insist(self._account.objects, self._account.objects.blob_key(digest), body)
+        create_or_replace(self._account.objects, self._account.objects.blob_key(digest), body)
         self._uploaded.add(digest)
 
     def _upload_tail(self, tail: Tail, lines: list[bytes]) -> None:
         objects = self._account.objects
         key, data = objects.tail_key(tail), tail_object(objects, tail, lines)
-        if offer(objects, key, data):
+        if create_or_match(objects, key, data):
             return
         try:
             # An earlier release may have written the same changes under another header.
             if read_tail(objects, tail) != lines:
                 epochs.fence(self._account, epochs.DIVERGED)
         except ObjectDamaged:
-            insist(objects, key, data)
+            create_or_replace(objects, key, data)

@@ -9,9 +9,16 @@ from functools import partial
 from typing import NamedTuple
 
 from ars_adapter.alarm.expiry import PROVENANCE
-from ars_adapter.alarm.uploads import insist, offer
+from ars_adapter.alarm.uploads import create_or_match, create_or_replace
 from ars_adapter.db.account import Account
-from ars_adapter.model.enforcers import Digest, Excess, Usage, enforce_retention_bound, excess
+from ars_adapter.db.queries import Queryable, scalar
+from ars_adapter.model.enforcers import (
+    Digest,
+    Excess,
+    ResidentUsage,
+    enforce_retention_bound,
+    excess,
+)
 from ars_adapter.model.errors import ObjectDamaged
 from ars_adapter.model.progress import Progress
 from ars_adapter.model.settings import ResidentWindow
@@ -23,9 +30,7 @@ from ars_adapter.model.tables import (
     RUNS,
     SEEDS,
     SEGMENTS,
-    Database,
     Table,
-    scalar,
 )
 from ars_adapter.objects import formats
 from reservoir import Reader
@@ -62,7 +67,7 @@ def forget_old_keys(account: Account) -> bool:
     """Idempotency keys are no record of anything, so they go without a segment."""
     window = ResidentWindow(max_rows=account.settings.max_idempotency_keys)
     with account.reservoir.read() as db:
-        found = excess(window, Usage(*_totals(db, IDEMPOTENCY_KEYS), oldest_seconds=0))
+        found = excess(window, ResidentUsage(*_totals(db, IDEMPOTENCY_KEYS), oldest_seconds=0))
         if found is None:
             return False
         through = scalar(
@@ -79,19 +84,19 @@ def forget_old_keys(account: Account) -> bool:
     return True
 
 
-def _totals(db: Database, table: Table) -> tuple[int, int]:
+def _totals(db: Queryable, table: Table) -> tuple[int, int]:
     sql = "SELECT rows, bytes FROM resident_totals WHERE table_name = ?"
     [(rows, size)] = db.execute(sql, (table.name,)).fetchall()
     return rows, size
 
 
-def _measure(account: Account, table: Table) -> Usage:
+def _measure(account: Account, table: Table) -> ResidentUsage:
     now_ms = account.now_ms()
     with account.reservoir.read() as db:
         sql = f"SELECT min({table.ended}) FROM {table.name} WHERE {table.ended} IS NOT NULL"
         oldest_ms = scalar(db, sql)
         age_seconds = 0 if oldest_ms is None else (now_ms - oldest_ms) / 1000
-        return Usage(*_totals(db, table), age_seconds)
+        return ResidentUsage(*_totals(db, table), age_seconds)
 
 
 def _shed(account: Account, table: Table, progress: Progress, found: Excess) -> int:
@@ -181,7 +186,7 @@ def _lines_sql(table: Table) -> str:
         FROM {table.name} WHERE {table.key} {_CHOSEN}"""
 
 
-def _count_lost(db: Database, table: Table, choice: _Choice) -> int:
+def _count_lost(db: Queryable, table: Table, choice: _Choice) -> int:
     if table is LOG_ENTRIES:
         return 0
     sql = f"SELECT count(*) FROM {table.name} WHERE id {_CHOSEN} AND status = 'lost'"
@@ -193,10 +198,10 @@ def _upload(
 ) -> dict[str, str | int]:
     objects, digest = account.objects, formats.sha256(lines)
     key = objects.segment_key(table, first, last)
-    if not offer(objects, key, lines):
+    if not create_or_match(objects, key, lines):
         # A stale store, or an attempt that never committed, got to this name with other rows.
         key = objects.segment_key(table, first, last, f".{digest[:16]}")
-        insist(objects, key, lines)
+        create_or_replace(objects, key, lines)
     if formats.digest(objects.store.read(key)) != Digest(rows, digest):
         raise ObjectDamaged(key, "did not read back as it was written, so its rows stay resident")
     return {"ref": key, "bytes": len(lines), "sha256": digest}

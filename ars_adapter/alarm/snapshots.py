@@ -9,14 +9,15 @@ from contextlib import ExitStack, contextmanager
 from typing import IO
 
 from ars_adapter.alarm.mirror import Mirror
-from ars_adapter.alarm.uploads import insist
+from ars_adapter.alarm.uploads import create_or_replace
 from ars_adapter.db import schema_meta
 from ars_adapter.db.account import Account
+from ars_adapter.db.queries import dump
 from ars_adapter.db.snapshot_index import record
 from ars_adapter.model.enforcers import Digest, assert_snapshot_manifest
 from ars_adapter.model.errors import local_files
 from ars_adapter.model.progress import Progress
-from ars_adapter.model.tables import MIRRORED, Table, dump
+from ars_adapter.model.tables import MIRRORED, Table
 from ars_adapter.objects import formats
 from ars_adapter.objects.layout import MANIFEST, SnapshotId
 from ars_adapter.objects.parallel import in_parallel
@@ -33,7 +34,7 @@ def take(account: Account, mirror: Mirror, progress: Progress) -> None:
             key = objects.table_key(snapshot, name)
             if not objects.store.create(key, files[name]) and read_back(key) != listed[name]:
                 files[name].seek(0)
-                insist(objects, key, files[name].read())
+                create_or_replace(objects, key, files[name].read())
             return read_back(key)
 
         def read_back(key: str) -> Digest:
@@ -46,7 +47,7 @@ def take(account: Account, mirror: Mirror, progress: Progress) -> None:
     # Before the manifest exists, since a restore trusts any snapshot that has one.
     assert_snapshot_manifest(listed, stored)
     document = formats.manifest_object(objects, snapshot, listed)
-    insist(objects, objects.snapshot_key(snapshot, MANIFEST), document)
+    create_or_replace(objects, objects.snapshot_key(snapshot, MANIFEST), document)
     manifest = formats.read_manifest(objects, snapshot)
     assert_snapshot_manifest(manifest.tables, stored)
     with account.reservoir.transaction(draining=True) as tx:

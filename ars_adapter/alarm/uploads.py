@@ -4,7 +4,7 @@ from ars_adapter.model.errors import ObjectMissing, ObjectsUnreachable
 from ars_adapter.objects.layout import Layout
 
 
-def offer(objects: Layout, key: str, data: bytes) -> bool:
+def create_or_match(objects: Layout, key: str, data: bytes) -> bool:
     """Create the object if it is absent. False means that the key holds something else."""
     if objects.store.create(key, data):
         return True
@@ -15,9 +15,9 @@ def offer(objects: Layout, key: str, data: bytes) -> bool:
         raise ObjectsUnreachable(key, "the store neither took the object nor has it") from None
 
 
-def insist(objects: Layout, key: str, data: bytes) -> None:
+def create_or_replace(objects: Layout, key: str, data: bytes) -> None:
     """For a key that can only rightly hold these bytes: anything else there is damage."""
-    if not offer(objects, key, data):
+    if not create_or_match(objects, key, data):
         objects.store.delete(key)
-        if not offer(objects, key, data):
+        if not create_or_match(objects, key, data):
             raise ObjectsUnreachable(key, "the store keeps a damaged copy")

@@ -1,6 +1,5 @@
 """One account's database and objects: what the nouns, the alarm and an import all work on."""
 
-import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,14 +7,13 @@ from typing import Any
 
 from ars_adapter.db import schema_meta
 from ars_adapter.db.lease_clock import LeaseClock
+from ars_adapter.db.queries import scalar
 from ars_adapter.db.reading import Records
-from ars_adapter.db.writing import Write
+from ars_adapter.db.writing import RowWrite
 from ars_adapter.model.errors import Fenced
-from ars_adapter.model.migrations import migrate, schema_version, stored_version
 from ars_adapter.model.settings import ArsSettings, ResidentWindow
-from ars_adapter.model.tables import scalar
 from ars_adapter.objects.layout import Layout
-from reservoir import CapacityRefused, Clock, Reservoir, ReservoirError, Retention, StorageFailed
+from reservoir import CapacityRefused, Clock, Reservoir, Retention, StorageFailed
 
 OWNER = "ars"
 # An acknowledged change is in the objects. A second copy here would only make the file grow.
@@ -39,7 +37,7 @@ class Account:
         self.settings = settings
         self.clock = clock
         self.records = Records(reservoir, objects)
-        prepare_database(reservoir, objects.account)
+        schema_meta.prepare_database(reservoir, objects.account)
         with reservoir.read() as db:
             self.lease_clock = LeaseClock(db, self.now_ms())
 
@@ -59,14 +57,14 @@ class Account:
             return db.last_seq
 
     @contextmanager
-    def write(self, provenance: Mapping[str, Any], *, draining: bool = False) -> Iterator[Write]:
+    def write(self, provenance: Mapping[str, Any], *, draining: bool = False) -> Iterator[RowWrite]:
         """One commit of rows and their events. A refusal undoes all of it."""
         try:
             with self.reservoir.transaction(draining=draining) as tx:
                 if why := scalar(tx, "SELECT value FROM schema_meta WHERE name = 'fenced'"):
                     raise Fenced(why)
                 limit = self.settings.max_body_bytes
-                write = Write(tx, self.objects, provenance, self.now_ms(), limit)
+                write = RowWrite(tx, self.objects, provenance, self.now_ms(), limit)
                 yield write
                 # That a draining write got in says nothing about a heartbeat's chances.
                 admitted = bool(write.events) and not draining
@@ -88,21 +86,3 @@ class Account:
             with self.reservoir.transaction(draining=True) as tx:
                 self.lease_clock.save(tx)
             self.lease_clock.saved_since_ms = since_ms
-
-
-def prepare_database(reservoir: Reservoir, account: str) -> None:
-    """Create or migrate the tables. A current file is only read, so it opens on a full disk."""
-    with reservoir.read() as db:
-        version = stored_version(db)
-        stored_account = schema_meta.read(db)["account"] if version else account
-    if stored_account != account:
-        raise ReservoirError(
-            "conflict", f"this database belongs to account {stored_account}, not {account}"
-        )
-    if version < schema_version():
-        with reservoir.transaction(draining=True) as tx:
-            migrate(tx)
-            if "account" not in schema_meta.read(tx):
-                # Epoch 0 means that none has been claimed yet.
-                identity = {"account": account, "store_id": secrets.token_hex(16)}
-                schema_meta.write(tx, **identity, epoch=0, base_seq=0, watermark=0, collected_seq=0)

@@ -4,14 +4,15 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from ars_adapter.db.writing import Write
+from ars_adapter.db.queries import scalar, select
+from ars_adapter.db.writing import RowWrite
 from ars_adapter.model.replies import Reply, field_value
-from ars_adapter.model.tables import IDEMPOTENCY_KEYS, Row, scalar, select
+from ars_adapter.model.tables import IDEMPOTENCY_KEYS, Row
 from ars_adapter.objects.formats import sha256
 from reservoir import InvalidEvent
 
 
-class Request:
+class IdempotentCall:
     def __init__(self, key: str, tool: str, actor: str, arguments: dict[str, Any]) -> None:
         self._key = key
         self._arguments = arguments
@@ -19,7 +20,7 @@ class Request:
         identity = json.dumps([tool, actor, arguments], sort_keys=True)
         self._sha256 = sha256(identity.encode())
 
-    def earlier(self, write: Write) -> Row | None:
+    def earlier(self, write: RowWrite) -> Row | None:
         for row in select(write.tx, IDEMPOTENCY_KEYS, "WHERE key = ?", self._key):
             if row["request_sha256"] != self._sha256:
                 raise InvalidEvent(
@@ -29,7 +30,7 @@ class Request:
             return row
         return None
 
-    def remember(self, write: Write, reply: Reply) -> None:
+    def remember(self, write: RowWrite, reply: Reply) -> None:
         # A repeat brings its arguments again, so a large one that the reply echoes is not kept.
         echoed = [name for name, value in self._arguments.items() if reply.get(name, self) == value]
         fields = {name: None if name in echoed else value for name, value in reply.items()}

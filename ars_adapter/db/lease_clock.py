@@ -6,20 +6,21 @@ so that making up for a pause changes one row instead of every lease.
 """
 
 from ars_adapter.db import schema_meta
-from ars_adapter.db.writing import Write
-from ars_adapter.model.tables import LEASE_CLOCK, Database
+from ars_adapter.db.queries import Queryable
+from ars_adapter.db.writing import RowWrite
+from ars_adapter.model.tables import LEASE_CLOCK
 from reservoir import Transaction
 
 
 class LeaseClock:
-    def __init__(self, db: Database, now_ms: int) -> None:
+    def __init__(self, db: Queryable, now_ms: int) -> None:
         since: int | None = schema_meta.read(db).get("refused_since_ms")
         # A refused write cannot record its own refusal, so this lives in memory first.
         self.refused_since_ms = since if since and since >= _stored(db)[1] else None
         self.saved_since_ms = self.refused_since_ms
         self.admitting_at_ms = now_ms
 
-    def paused_ms(self, db: Database, now_ms: int) -> int:
+    def paused_ms(self, db: Queryable, now_ms: int) -> int:
         """All the time for which writes have been refused, up to now."""
         paused_ms, resumed_at_ms = _stored(db)
         if (since := self.refused_since_ms) is None:
@@ -27,7 +28,7 @@ class LeaseClock:
         # Another thread or process may already have made up for a part of this pause.
         return paused_ms + max(0, now_ms - max(since, resumed_at_ms))
 
-    def now_ms(self, write: Write) -> int:
+    def now_ms(self, write: RowWrite) -> int:
         return write.now_ms - self.paused_ms(write.tx, write.now_ms)
 
     def pause(self, since_ms: int) -> None:
@@ -38,7 +39,7 @@ class LeaseClock:
         """Let the pause outlast this process."""
         schema_meta.write(tx, refused_since_ms=self.refused_since_ms)
 
-    def record_resumption(self, write: Write) -> None:
+    def record_resumption(self, write: RowWrite) -> None:
         """Make up for the pause. Call `resumed` once this has committed."""
         paused_ms = self.paused_ms(write.tx, write.now_ms)
         if paused_ms != _stored(write.tx)[0]:
@@ -50,6 +51,6 @@ class LeaseClock:
         self.admitting_at_ms = now_ms
 
 
-def _stored(db: Database) -> tuple[int, int]:
+def _stored(db: Queryable) -> tuple[int, int]:
     rows = db.execute("SELECT paused_ms, resumed_at_ms FROM lease_clock").fetchall()
     return (rows[0][0], rows[0][1]) if rows else (0, 0)

@@ -9,9 +9,10 @@ from functools import lru_cache
 from operator import itemgetter
 from typing import NamedTuple
 
+from ars_adapter.db.queries import find, select
 from ars_adapter.model.errors import ObjectDamaged, ObjectsFailed
 from ars_adapter.model.replies import Omitted
-from ars_adapter.model.tables import RUNS, SEEDS, SEGMENTS, Row, Table, find, select
+from ars_adapter.model.tables import RUNS, SEEDS, SEGMENTS, Row, Table
 from ars_adapter.objects.formats import read_segment, read_verified, sha256
 from ars_adapter.objects.layout import Layout
 from reservoir import Reservoir
@@ -36,16 +37,7 @@ class Records:
         self._cached.cache_clear()
 
     def body(self, row: Row, name: str) -> bytes:
-        return self.blob(row[f"{name}_ref"], row[f"{name}_sha256"])
-
-    def body_if_sound(self, row: Row, name: str) -> bytes:
-        """A loader for lists, where one body that is gone for good must not hide the rest."""
-        try:
-            return self.body(row, name)
-        except ObjectDamaged as error:
-            raise Omitted(error.detail) from error
-
-    def blob(self, ref: str, digest: str) -> bytes:
+        ref, digest = row[f"{name}_ref"], row[f"{name}_sha256"]
         with self._reservoir.read() as db:
             sql = "SELECT first_seq, chunks FROM staged_bodies WHERE sha256 = ?"
             staged = db.execute(sql, (digest,)).fetchall()
@@ -56,6 +48,13 @@ class Records:
                 return body
             # The mirror has just acknowledged the chunks, so the object is there.
         return read_verified(self._objects, ref, digest)
+
+    def body_if_sound(self, row: Row, name: str) -> bytes:
+        """A loader for lists, where one body that is gone for good must not hide the rest."""
+        try:
+            return self.body(row, name)
+        except ObjectDamaged as error:
+            raise Omitted(error.detail) from error
 
     def find(self, table: Table, key: str) -> Row | None:
         archive = RUNS if table is SEEDS else table

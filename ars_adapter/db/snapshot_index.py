@@ -1,7 +1,7 @@
 """`mirror_snapshots`: the full snapshots that this store knows to be sound."""
 
 from ars_adapter.db import schema_meta
-from ars_adapter.model.tables import Database
+from ars_adapter.db.queries import Queryable
 from ars_adapter.objects.formats import Manifest
 from ars_adapter.objects.layout import SnapshotId
 from reservoir import Reader, Transaction
@@ -15,7 +15,7 @@ def record(tx: Transaction, manifest: Manifest) -> None:
     )
 
 
-def recorded(db: Database) -> dict[SnapshotId, str]:
+def recorded(db: Queryable) -> dict[SnapshotId, str]:
     """Each snapshot with the hash of its manifest, oldest first."""
     sql = "SELECT epoch, seq_high, taken_at_ms, manifest_sha256 FROM mirror_snapshots ORDER BY id"
     return {SnapshotId(*row[:3]): row[3] for row in db.execute(sql)}

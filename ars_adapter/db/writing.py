@@ -8,14 +8,16 @@ from typing import Any
 
 from ars_adapter.db import changes
 from ars_adapter.db.changes import Change
+from ars_adapter.db.queries import scalar
 from ars_adapter.model.enforcers import (
     LARGE_LOG_TYPES,
     MAX_ROW_BYTES,
     assert_bounded_row,
     offload_or_reject,
 )
-from ars_adapter.model.replies import PREVIEW_CHARACTERS, Omitted, to_json
-from ars_adapter.model.tables import BLOB_REFS, LOG_ENTRIES, POINTER, Row, Table, scalar
+from ars_adapter.model.json_values import to_json
+from ars_adapter.model.replies import PREVIEW_CHARACTERS, Omitted
+from ars_adapter.model.tables import BLOB_REFS, LOG_ENTRIES, POINTER, Row, Table
 from ars_adapter.objects.formats import sha256
 from ars_adapter.objects.layout import Layout
 from reservoir import EventTooLarge, InvalidRequest, NewEvent, Transaction
@@ -29,7 +31,7 @@ _LAST_LOG_SEQ = """SELECT coalesce(
     0)"""
 
 
-class Write:
+class RowWrite:
     """Made by `Account.write`. It touches no object, so a dead bucket cannot slow it."""
 
     def __init__(

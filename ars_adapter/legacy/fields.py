@@ -10,8 +10,8 @@ from typing import Any
 
 import msgspec
 
-from ars_adapter.model.arguments import MAX_NAME_CHARACTERS, Name, quoted
-from ars_adapter.model.replies import check_value
+from ars_adapter.model.arguments import MAX_LABEL_CHARACTERS, Label
+from ars_adapter.model.json_values import check_value, quoted
 from reservoir import InvalidRequest
 
 IMPORTER = "ars-import-legacy"
@@ -62,17 +62,17 @@ class Fields:
 
     def reference(self, names: str) -> str | None:
         """An id. A map's keys are text, so the number 7 and "7" are the same one."""
-        value = self.take(names, Name | int)
+        value = self.take(names, Label | int)
         return None if value is None else str(value)
 
     def id(self, names: str) -> str:
         """The record's own id, or else its key in the map."""
         id = self.reference(names)
-        if id is None and not self.find(names) and fits(self._map_key, Name):
+        if id is None and not self.find(names) and fits(self._map_key, Label):
             id = self._map_key
         if id is None:
             raise self.error(
-                f"needs {names.split()[0]!r}: one line of 1 to {MAX_NAME_CHARACTERS} characters"
+                f"needs {names.split()[0]!r}: one line of 1 to {MAX_LABEL_CHARACTERS} characters"
             )
         if self._map_key not in (None, id):
             self.left.setdefault("legacy_key", self._map_key)
@@ -104,7 +104,7 @@ class Fields:
         """The row's `provenance` and `extra`. Take every other field first."""
         provenance = self.take("provenance", dict[str, Any]) or {}
         if "actor" not in provenance:
-            provenance = {"actor": self.take("actor", Name) or IMPORTER, **provenance}
+            provenance = {"actor": self.take("actor", Label) or IMPORTER, **provenance}
         return {"provenance": provenance, "extra": self.left or None}
 
 

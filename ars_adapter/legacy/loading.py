@@ -8,20 +8,12 @@ from dataclasses import dataclass
 from operator import itemgetter
 
 from ars_adapter.db.account import Account
-from ars_adapter.db.writing import Write
+from ars_adapter.db.queries import select
+from ars_adapter.db.writing import RowWrite
 from ars_adapter.legacy.fields import IMPORTER
 from ars_adapter.legacy.parsing import LegacyState
 from ars_adapter.model.progress import Progress, no_progress
-from ars_adapter.model.tables import (
-    BLOB_REFS,
-    LEASES,
-    LOG_ENTRIES,
-    RUNS,
-    SESSIONS,
-    Row,
-    Table,
-    select,
-)
+from ars_adapter.model.tables import BLOB_REFS, LEASES, LOG_ENTRIES, RUNS, SESSIONS, Row, Table
 from ars_adapter.nouns.noun import milliseconds
 from ars_adapter.store import ArsStore
 from reservoir import ReservoirError
@@ -59,7 +51,7 @@ def load(store: ArsStore, state: LegacyState, progress: Progress = no_progress) 
     )
 
 
-def _earlier_copy(write: Write, state: LegacyState) -> Row | None:
+def _earlier_copy(write: RowWrite, state: LegacyState) -> Row | None:
     for copy in select(write.tx, BLOB_REFS, "WHERE owner_table = ?", _OWNER):
         if copy["owner_id"] != state.fingerprint:
             raise _in_use("has already imported another value")
@@ -91,7 +83,7 @@ def _superseded(leases: list[Row]) -> dict[str, Row]:
 
 def _write_rows(
     account: Account,
-    write: Write,
+    write: RowWrite,
     state: LegacyState,
     superseded: dict[str, Row],
     progress: Progress,
@@ -116,7 +108,7 @@ def _write_rows(
             )
 
 
-def _completed(account: Account, write: Write, table: Table, given: Row) -> Row:
+def _completed(account: Account, write: RowWrite, table: Table, given: Row) -> Row:
     """The row with the times that the file lacks."""
     row: Row = given | {
         name: write.now_ms for name in _REQUIRED_TIMES if name in given and given[name] is None

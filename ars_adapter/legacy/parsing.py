@@ -14,9 +14,9 @@ from msgspec import Meta
 
 from ars_adapter.legacy.fields import Fields, fits, records
 from ars_adapter.model import tables
-from ars_adapter.model.arguments import Name, Priority, quoted
-from ars_adapter.model.json_values import parse_json
-from ars_adapter.model.replies import PREVIEW_CHARACTERS, check_value
+from ars_adapter.model.arguments import Label, Priority
+from ars_adapter.model.json_values import check_value, parse_json, quoted
+from ars_adapter.model.replies import PREVIEW_CHARACTERS
 from ars_adapter.model.tables import Row, Table
 from ars_adapter.nouns.runs import summarize
 from ars_adapter.objects.formats import sha256
@@ -26,7 +26,7 @@ STATE_NAME = "ars_state_v1"
 
 _PARTS = ("sessions", "leases", "board", "runs", "seeds", "members", "driver", "log")
 # JavaScript counted no further, and it leaves room to go on counting.
-_Seq = Annotated[int, Meta(ge=1, le=2**53)]
+_LegacySeq = Annotated[int, Meta(ge=1, le=2**53)]
 
 
 def _meanings(**words: str) -> dict[str, str]:
@@ -65,25 +65,27 @@ def parse(source: bytes) -> LegacyState:
         raise InvalidRequest(f"the file is no {STATE_NAME}: it has none of {', '.join(_PARTS)}")
     board = Fields("board", {} if parts["board"] is None else parts["board"])
     driver = Fields("driver", {} if parts["driver"] is None else parts["driver"])
-    reader = _Reader()
-    reader.add(tables.SESSIONS, reader.session, records("sessions", parts["sessions"]))
-    reader.add(tables.LEASES, reader.lease, records("leases", parts["leases"]))
-    reader.add(tables.BOARD_ITEMS, _card, records("board.items", board.take("items")))
-    reader.add(tables.WORKSTREAMS, _card, records("board.workstreams", board.take("workstreams")))
-    reader.add(tables.SEEDS, _seed, records("seeds", parts["seeds"], text_is="prompt"))
-    reader.add(tables.RUNS, reader.run, records("runs", parts["runs"]))
-    reader.add(tables.MEMBERS, _member, records("members", parts["members"]))
-    reader.add(tables.DRIVER_FLIGHTS, _flight, records("driver.flights", driver.take("flights")))
-    reader.add(tables.DRIVER_KV, _pair, _driver_pairs(driver))
-    reader.add(tables.LOG_ENTRIES, _entry, _numbered(parts["log"]))
+    converter = _Converter()
+    converter.add(tables.SESSIONS, converter.session, records("sessions", parts["sessions"]))
+    converter.add(tables.LEASES, converter.lease, records("leases", parts["leases"]))
+    converter.add(tables.BOARD_ITEMS, _card, records("board.items", board.take("items")))
+    converter.add(
+        tables.WORKSTREAMS, _card, records("board.workstreams", board.take("workstreams"))
+    )
+    converter.add(tables.SEEDS, _seed, records("seeds", parts["seeds"], text_is="prompt"))
+    converter.add(tables.RUNS, converter.run, records("runs", parts["runs"]))
+    converter.add(tables.MEMBERS, _member, records("members", parts["members"]))
+    converter.add(tables.DRIVER_FLIGHTS, _flight, records("driver.flights", driver.take("flights")))
+    converter.add(tables.DRIVER_KV, _pair, _driver_pairs(driver))
+    converter.add(tables.LOG_ENTRIES, _entry, _numbered(parts["log"]))
     unknown = state.left | ({"board": board.left} if board.left else {})
     check_value("the file", unknown)
     fingerprint = sha256(json.dumps(value, sort_keys=True).encode())
-    rows = {table: list(by_key.values()) for table, by_key in reader.rows.items()}
-    return LegacyState(source, fingerprint, rows, unknown, reader.warnings())
+    rows = {table: list(by_key.values()) for table, by_key in converter.rows.items()}
+    return LegacyState(source, fingerprint, rows, unknown, converter.warnings())
 
 
-class _Reader:
+class _Converter:
     def __init__(self) -> None:
         self.rows: dict[Table, dict[str | int, Row]] = {}
         self._guesses: Counter[tuple[str, str, str]] = Counter()
@@ -106,8 +108,8 @@ class _Reader:
         likely = "open" if ended_ms is None else "closed"
         return {
             "id": fields.id("id session_id"),
-            "role": fields.take("role", Name),
-            "class": fields.take("class", Name),
+            "role": fields.take("role", Label),
+            "class": fields.take("class", Label),
             "status": self._status("session", fields, _SESSION_STATUSES, likely),
             "started_at_ms": fields.time_ms("started_at checked_in_at created_at"),
             "heartbeat_at_ms": fields.time_ms("heartbeat_at last_heartbeat_at last_heartbeat"),
@@ -170,7 +172,7 @@ def _card(fields: Fields) -> Row:
     return {
         "id": fields.id("id item_id"),
         "title": fields.take("title name", str),
-        "status": fields.take("status", Name),
+        "status": fields.take("status", Label),
         "priority": fields.take("priority", Priority),
         "workstream": fields.reference("workstream workstream_id"),
         "notes": fields.take("notes", str),
@@ -186,7 +188,7 @@ def _seed(fields: Fields) -> Row:
 
 
 def _member(fields: Fields) -> Row:
-    named = {"name": fields.take("name", Name), "role": fields.take("role", Name)}
+    named = {"name": fields.take("name", Label), "role": fields.take("role", Label)}
     return {
         "id": fields.id("id member_id"),
         **named,
@@ -196,7 +198,7 @@ def _member(fields: Fields) -> Row:
 
 
 def _flight(fields: Fields) -> Row:
-    held = {"status": fields.take("status", Name), "data": fields.take("data")}
+    held = {"status": fields.take("status", Label), "data": fields.take("data")}
     return {"id": fields.id("id flight_id"), **held, **_stamps(fields)}
 
 
@@ -230,11 +232,11 @@ def _entry(fields: Fields) -> Row:
     seq = fields.take("seq")
     if isinstance(seq, str) and seq.isdecimal() and len(seq) < 20:
         seq = int(seq)
-    if not fits(seq, _Seq):
+    if not fits(seq, _LegacySeq):
         raise fields.error("needs 'seq': a whole number from 1 to 2^53")
     return {
         "seq": seq,
         "at_ms": fields.time_ms("at ts timestamp time created_at"),
-        "type": fields.take("type event kind", Name) or "legacy",
+        "type": fields.take("type event kind", Label) or "legacy",
         "data": fields.take("data payload"),
     }

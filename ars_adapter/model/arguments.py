@@ -8,22 +8,22 @@ from typing import Annotated, Any, NotRequired, TypedDict, get_type_hints
 import msgspec
 from msgspec import Meta
 
-from ars_adapter.model.replies import check_value
+from ars_adapter.model.json_values import check_value, quoted
 from reservoir import InvalidRequest
 
-MAX_NAME_CHARACTERS = 256
+MAX_LABEL_CHARACTERS = 256
 
 # The lookahead is there because Python's "$" also matches before a final newline.
 _ONE_LINE = r"^[^\x00-\x1f\x7f]*$(?!\n)"
-_ACTOR = {"type": "string", "minLength": 1, "maxLength": MAX_NAME_CHARACTERS}
+_ACTOR = {"type": "string", "minLength": 1, "maxLength": MAX_LABEL_CHARACTERS}
 _LOCATED = re.compile(r"(.*) - at `\$\.(\w+).*", re.DOTALL)
 
-Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_CHARACTERS, pattern=_ONE_LINE)]
+Label = Annotated[str, Meta(min_length=1, max_length=MAX_LABEL_CHARACTERS, pattern=_ONE_LINE)]
 Text = Annotated[str, Meta(min_length=1)]
 Cursor = Annotated[str, Meta(description="The next_cursor of the page before.")]
-Limit = Annotated[int, Meta(ge=1, le=1000)]
+PageSize = Annotated[int, Meta(ge=1, le=1000)]
 Seq = Annotated[int, Meta(ge=0, le=2**63 - 1)]
-Priority = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | Name
+Priority = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | Label
 TtlSeconds = Annotated[float, Meta(ge=0.001, le=30 * 86_400)]
 Provenance = Annotated[
     dict[str, Any], Meta(extra_json_schema={"required": ["actor"], "properties": {"actor": _ACTOR}})
@@ -32,7 +32,7 @@ Provenance = Annotated[
 
 class WriteOptions(TypedDict):
     provenance: Provenance
-    idempotency_key: NotRequired[Name | None]
+    idempotency_key: NotRequired[Label | None]
 
 
 class Signature:
@@ -50,7 +50,7 @@ class Signature:
             if given.kind is given.KEYWORD_ONLY
         ]
         if writes:
-            fields += [("provenance", Provenance), ("idempotency_key", Name | None, None)]
+            fields += [("provenance", Provenance), ("idempotency_key", Label | None, None)]
         self.wire_names: dict[str, str] = {name: name.removesuffix("_") for name, *_ in fields}
         self._struct = msgspec.defstruct(
             "Arguments", fields, kw_only=True, forbid_unknown_fields=True, rename=self.wire_names
@@ -84,16 +84,11 @@ class Signature:
             raise InvalidRequest(_field_first(str(error))) from None
         if "provenance" in checked:
             actor = checked["provenance"].get("actor")
-            if not isinstance(actor, str) or not 0 < len(actor) <= MAX_NAME_CHARACTERS:
+            if not isinstance(actor, str) or not 0 < len(actor) <= MAX_LABEL_CHARACTERS:
                 raise InvalidRequest(
-                    f"provenance.actor: must be a string of 1 to {MAX_NAME_CHARACTERS} characters"
+                    f"provenance.actor: must be a string of 1 to {MAX_LABEL_CHARACTERS} characters"
                 )
         return checked
-
-
-def quoted(text: object) -> str:
-    """A caller's text, short and safe to put in a message."""
-    return ascii(text[:80]) if isinstance(text, str) else f"<{type(text).__name__}>"
 
 
 def _field_first(message: str) -> str:

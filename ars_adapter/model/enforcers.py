@@ -56,7 +56,7 @@ def _large_by_type(table: Table, row: Row, name: str) -> bool:
     return table.bodies[name].always_offloaded
 
 
-class Usage(NamedTuple):
+class ResidentUsage(NamedTuple):
     """A table's rows that may rotate."""
 
     rows: int
@@ -72,7 +72,7 @@ class Excess(NamedTuple):
     older_than_seconds: float | None
 
 
-def excess(window: ResidentWindow, usage: Usage) -> Excess | None:
+def excess(window: ResidentWindow, usage: ResidentUsage) -> Excess | None:
     """Going well below a bound that was passed keeps segments few and large."""
 
     def over(used: int, bound: int) -> int:
@@ -90,7 +90,7 @@ def excess(window: ResidentWindow, usage: Usage) -> Excess | None:
 def enforce_retention_bound(
     table: Table,
     window: ResidentWindow,
-    measure: Callable[[], Usage],
+    measure: Callable[[], ResidentUsage],
     rotate: Callable[[Excess], int],
 ) -> int:
     """klappy://canon/constraints/ars-bounded-storage#P3: a pass leaves a table in its window.

@@ -1,22 +1,24 @@
 """JSON as a caller sent it or saved it."""
 
 import json
-import re
 from collections import Counter
 from typing import Any
 
-from ars_adapter.model.arguments import quoted
 from reservoir import InvalidRequest
+from reservoir.model.json_text import with_whole_characters
 
-_SURROGATE_ESCAPE = re.compile(rb"\\u[dD][89a-fA-F]")
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
+MAX_DEPTH = 100
+
+_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 
 
 def parse_json(data: bytes, subject: str) -> Any:
     """The value, or an error that says what is wrong with `subject`, and where."""
+    # `json` also reads UTF-16, whose bytes could look like an escape by chance.
+    if json.detect_encoding(data).startswith("utf-8"):
+        data = with_whole_characters(data)
     try:
-        value = json.loads(data, object_pairs_hook=_without_repeats)
-        return _with_whole_characters(value) if _SURROGATE_ESCAPE.search(data) else value
+        return json.loads(data, object_pairs_hook=_without_repeats)
     except UnicodeDecodeError as error:
         raise InvalidRequest(f"{subject} is not UTF-8, at byte {error.start}") from None
     except RecursionError:
@@ -25,10 +27,36 @@ def parse_json(data: bytes, subject: str) -> Any:
         raise InvalidRequest(f"{subject} is not valid JSON: {error}") from None
 
 
-def _with_whole_characters(value: Any) -> Any:
-    """A string cut inside an emoji is valid JSON, but records are UTF-8: the half is replaced."""
-    text, halves = _SURROGATE.subn("\ufffd", json.dumps(value, ensure_ascii=False))
-    return json.loads(text, object_pairs_hook=_without_repeats) if halves else value
+def to_json(value: Any) -> str:
+    return _ENCODER.encode(value)
+
+
+def check_value(field: str, value: Any) -> None:
+    """Refuse what JSON in UTF-8 could not give back as it was given."""
+    try:
+        text = value if isinstance(value, str) else to_json(value)
+        if not text.isascii():
+            text.encode()
+    except UnicodeEncodeError:
+        raise InvalidRequest(f"{field}: holds a lone surrogate, which is not text") from None
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequest(f"{field}: is not a JSON value ({error})") from None
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        objects = [item for item in level if isinstance(item, dict)]
+        arrays = [item for item in level if isinstance(item, list | tuple)]
+        if not objects and not arrays:
+            return
+        if not all(isinstance(key, str) for item in objects for key in item):
+            raise InvalidRequest(f"{field}: the keys of an object must be strings")
+        level = [inner for item in objects for inner in item.values()]
+        level += [inner for item in arrays for inner in item]
+    raise InvalidRequest(f"{field}: is nested more than {MAX_DEPTH} levels deep")
+
+
+def quoted(text: object) -> str:
+    """A caller's text, short and safe to put in a message."""
+    return ascii(text[:80]) if isinstance(text, str) else f"<{type(text).__name__}>"
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

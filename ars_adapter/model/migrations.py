@@ -4,11 +4,6 @@ A released step never changes, and neither do the helpers that spell it. A new s
 tables, indexes and nullable columns, so that rows in older objects still load as they are.
 """
 
-from ars_adapter.db import schema_meta
-from ars_adapter.model.errors import FormatTooNew
-from ars_adapter.model.tables import Database, scalar
-from reservoir import Transaction
-
 
 def _pointer(name: str) -> str:
     return f"{name}_ref TEXT, {name}_bytes INTEGER, {name}_sha256 TEXT"
@@ -150,20 +145,3 @@ STEPS: list[tuple[str, ...]] = [_VERSION_1]
 
 def schema_version() -> int:
     return len(STEPS)
-
-
-def stored_version(db: Database) -> int:
-    """The file's schema version: 0 if it has no tables yet, an error if it is too new."""
-    if not scalar(db, "SELECT count(*) FROM sqlite_schema WHERE name = 'schema_meta'"):
-        return 0
-    version: int = schema_meta.read(db)["schema_version"]
-    if version > schema_version():
-        raise FormatTooNew("the database's schema", version, schema_version())
-    return version
-
-
-def migrate(tx: Transaction) -> None:
-    for step in STEPS[stored_version(tx) :]:
-        for statement in step:
-            tx.execute(statement)
-    schema_meta.write(tx, schema_version=schema_version())

@@ -5,46 +5,16 @@ from collections.abc import Callable
 from typing import Any
 
 from ars_adapter.model.tables import LEASES, RUNS, SESSIONS, Row, Table
-from reservoir import InvalidRequest
 
 Reply = dict[str, Any]
 
-MAX_DEPTH = 100
 PREVIEW_CHARACTERS = 200
 
-_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 _ID_NAMES = {SESSIONS: "session_id", LEASES: "lease_id", RUNS: "run_id"}
 
 
 class Omitted(Exception):
     """Raised by a body's loader to leave that field out of a reply, for the reason given."""
-
-
-def to_json(value: Any) -> str:
-    return _ENCODER.encode(value)
-
-
-def check_value(field: str, value: Any) -> None:
-    """Refuse what JSON in UTF-8 could not give back as it was given."""
-    try:
-        text = value if isinstance(value, str) else to_json(value)
-        if not text.isascii():
-            text.encode()
-    except UnicodeEncodeError:
-        raise InvalidRequest(f"{field}: holds a lone surrogate, which is not text") from None
-    except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidRequest(f"{field}: is not a JSON value ({error})") from None
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        objects = [item for item in level if isinstance(item, dict)]
-        arrays = [item for item in level if isinstance(item, list | tuple)]
-        if not objects and not arrays:
-            return
-        if not all(isinstance(key, str) for item in objects for key in item):
-            raise InvalidRequest(f"{field}: the keys of an object must be strings")
-        level = [inner for item in objects for inner in item.values()]
-        level += [inner for item in arrays for inner in item]
-    raise InvalidRequest(f"{field}: is nested more than {MAX_DEPTH} levels deep")
 
 
 def present(table: Table, row: Row, load: Callable[[Row, str], bytes], paused_ms: int) -> Reply:

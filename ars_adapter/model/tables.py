@@ -1,18 +1,12 @@
 """What each table is, for the code that treats them all alike. The DDL is in `migrations`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from reservoir import Reader, Transaction
-
 Row = dict[str, Any]
 """A row as it is stored, by column. A NULL column is left out."""
-
-Database = Reader | Transaction
-
-_ROWS_PER_PAGE = 250  # 16 MB, if every row is at the cap
 
 
 class Body(NamedTuple):
@@ -70,20 +64,9 @@ LEASES = _record(
     "id item_id session_id status ttl_ms claimed_at_ms deadline_ms ended_at_ms",
     ended="ended_at_ms",
 )
-BOARD_ITEMS = _record(
-    "board_items",
-    "board_item",
-    "id status priority workstream created_at_ms updated_at_ms",
-    title=TEXT,
-    notes=TEXT,
-)
-WORKSTREAMS = _record(
-    "workstreams",
-    "workstream",
-    "id status priority workstream created_at_ms updated_at_ms",
-    title=TEXT,
-    notes=TEXT,
-)
+_CARD = "id status priority workstream created_at_ms updated_at_ms"
+BOARD_ITEMS = _record("board_items", "board_item", _CARD, title=TEXT, notes=TEXT)
+WORKSTREAMS = _record("workstreams", "workstream", _CARD, title=TEXT, notes=TEXT)
 LOG_ENTRIES = _record(
     "log_entries", "log_entry", "seq at_ms type data_rest", ended="at_ms", data=JSON
 )
@@ -132,41 +115,3 @@ ROTATING = tuple(table for table in MIRRORED.values() if table.ended)
 
 # These describe one database file rather than the account, so a restore builds them anew.
 LOCAL = ("schema_meta", "mirror_snapshots", "staged_bodies", "resident_totals")
-
-
-def select(db: Database, table: Table, clauses: str, *params: Any) -> list[Row]:
-    found = db.execute(f"SELECT {', '.join(table.columns)} FROM {table.name} {clauses}", params)
-    return [as_row(table, values) for values in found]
-
-
-def as_row(table: Table, values: tuple[Any, ...]) -> Row:
-    pairs = zip(table.columns, values, strict=True)
-    return {column: value for column, value in pairs if value is not None}
-
-
-def find(db: Database, table: Table, key: str | int) -> Row | None:
-    rows = select(db, table, f"WHERE {table.key} = ?", key)
-    return rows[0] if rows else None
-
-
-def scalar(db: Database, sql: str, *params: Any) -> Any:
-    """The first column of the first row, or None."""
-    rows = db.execute(sql, params).fetchall()
-    return rows[0][0] if rows else None
-
-
-def dump(db: Database, table: Table) -> Iterator[bytes]:
-    """The table as JSON Lines in the order of its keys, a page at a time."""
-    where = ""
-    after: tuple[Any, ...] = ()
-    while True:
-        [(lines, last_key)] = db.execute(
-            f"""SELECT CAST(group_concat(line, char(10) ORDER BY id) AS BLOB), max(id)
-            FROM (SELECT {table.as_json} AS line, {table.key} AS id FROM {table.name} {where}
-                  ORDER BY {table.key} LIMIT {_ROWS_PER_PAGE})""",
-            after,
-        ).fetchall()
-        if lines is None:
-            return
-        yield lines + b"\n"
-        where, after = f"WHERE {table.key} > ?", (last_key,)

@@ -9,10 +9,11 @@ from typing import Any, Unpack
 
 from msgspec import UNSET, UnsetType
 
-from ars_adapter.db.writing import Write
-from ars_adapter.model.arguments import Cursor, Limit, Name, Priority, Text, WriteOptions
+from ars_adapter.db.queries import select
+from ars_adapter.db.writing import RowWrite
+from ars_adapter.model.arguments import Cursor, Label, PageSize, Priority, Text, WriteOptions
 from ars_adapter.model.replies import Reply, field_value
-from ars_adapter.model.tables import BOARD_ITEMS, WORKSTREAMS, Row, Table, select
+from ars_adapter.model.tables import BOARD_ITEMS, WORKSTREAMS, Row, Table
 from ars_adapter.nouns.noun import Noun, read_tool, write_tool
 
 _MARKUP = re.compile(r"[\\`*_\[\]<>|#&~!$]")
@@ -25,13 +26,13 @@ class Board(Noun):
     @write_tool("board_upsert", BOARD_ITEMS, "upsert")
     def upsert(
         self,
-        write: Write,
+        write: RowWrite,
         *,
-        id: Name,
+        id: Label,
         title: Text,
-        status: Name | UnsetType | None = UNSET,
+        status: Label | UnsetType | None = UNSET,
         priority: Priority | UnsetType | None = UNSET,
-        workstream: Name | UnsetType | None = UNSET,
+        workstream: Label | UnsetType | None = UNSET,
         notes: str | UnsetType | None = UNSET,
         **_: Unpack[WriteOptions],
     ) -> Reply:
@@ -40,7 +41,7 @@ class Board(Noun):
         return self._upsert(write, BOARD_ITEMS, id, title=title, **fields)
 
     @read_tool("board_get", BOARD_ITEMS, "get")
-    def get(self, *, id: Name) -> Reply:
+    def get(self, *, id: Label) -> Reply:
         """One item."""
         return self._get(BOARD_ITEMS, id)
 
@@ -60,10 +61,10 @@ class Board(Noun):
     def list(
         self,
         *,
-        status: Name | None = None,
-        workstream: Name | None = None,
+        status: Label | None = None,
+        workstream: Label | None = None,
         cursor: Cursor | None = None,
-        limit: Limit = 100,
+        limit: PageSize = 100,
     ) -> Reply:
         """Page through the items, by id."""
         return self._list(BOARD_ITEMS, cursor, limit, status=status, workstream=workstream)
@@ -78,13 +79,13 @@ class Workstreams(Noun):
     @write_tool("workstream_upsert", WORKSTREAMS, "upsert")
     def upsert(
         self,
-        write: Write,
+        write: RowWrite,
         *,
-        id: Name,
+        id: Label,
         title: Text,
-        status: Name | UnsetType | None = UNSET,
+        status: Label | UnsetType | None = UNSET,
         priority: Priority | UnsetType | None = UNSET,
-        workstream: Name | UnsetType | None = UNSET,
+        workstream: Label | UnsetType | None = UNSET,
         notes: str | UnsetType | None = UNSET,
         **_: Unpack[WriteOptions],
     ) -> Reply:
@@ -93,7 +94,7 @@ class Workstreams(Noun):
         return self._upsert(write, WORKSTREAMS, id, title=title, **fields)
 
     @read_tool("workstream_list", WORKSTREAMS, "list")
-    def list(self, *, cursor: Cursor | None = None, limit: Limit = 100) -> Reply:
+    def list(self, *, cursor: Cursor | None = None, limit: PageSize = 100) -> Reply:
         """Page through the workstreams, by id."""
         return self._list(WORKSTREAMS, cursor, limit)
 

@@ -7,8 +7,8 @@ from typing import Any, Unpack
 
 from msgspec import UNSET, UnsetType
 
-from ars_adapter.db.writing import Write
-from ars_adapter.model.arguments import Cursor, Limit, Name, WriteOptions
+from ars_adapter.db.writing import RowWrite
+from ars_adapter.model.arguments import Cursor, Label, PageSize, WriteOptions
 from ars_adapter.model.replies import Reply
 from ars_adapter.model.tables import DRIVER_FLIGHTS, DRIVER_KV
 from ars_adapter.nouns.noun import Noun, read_tool, write_tool
@@ -18,10 +18,10 @@ class DriverFlights(Noun):
     @write_tool("driver_flight_upsert", DRIVER_FLIGHTS, "upsert")
     def upsert(
         self,
-        write: Write,
+        write: RowWrite,
         *,
-        id: Name,
-        status: Name | UnsetType | None = UNSET,
+        id: Label,
+        status: Label | UnsetType | None = UNSET,
         data: Any = UNSET,
         **_: Unpack[WriteOptions],
     ) -> Reply:
@@ -29,18 +29,18 @@ class DriverFlights(Noun):
         return self._upsert(write, DRIVER_FLIGHTS, id, status=status, data=data)
 
     @read_tool("driver_flight_get", DRIVER_FLIGHTS, "get")
-    def get(self, *, id: Name) -> Reply:
+    def get(self, *, id: Label) -> Reply:
         """One flight."""
         return self._get(DRIVER_FLIGHTS, id)
 
     @write_tool("driver_flight_remove", DRIVER_FLIGHTS, "remove", draining=True)
-    def remove(self, write: Write, *, id: Name, **_: Unpack[WriteOptions]) -> Reply:
+    def remove(self, write: RowWrite, *, id: Label, **_: Unpack[WriteOptions]) -> Reply:
         """Remove a flight."""
         return self._remove(write, DRIVER_FLIGHTS, id)
 
     @read_tool("driver_flight_list", DRIVER_FLIGHTS, "list")
     def list(
-        self, *, status: Name | None = None, cursor: Cursor | None = None, limit: Limit = 100
+        self, *, status: Label | None = None, cursor: Cursor | None = None, limit: PageSize = 100
     ) -> Reply:
         """Page through the flights, by id."""
         return self._list(DRIVER_FLIGHTS, cursor, limit, status=status)
@@ -48,21 +48,23 @@ class DriverFlights(Noun):
 
 class DriverKv(Noun):
     @write_tool("driver_kv_upsert", DRIVER_KV, "upsert")
-    def upsert(self, write: Write, *, key: Name, value: Any, **_: Unpack[WriteOptions]) -> Reply:
+    def upsert(
+        self, write: RowWrite, *, key: Label, value: Any, **_: Unpack[WriteOptions]
+    ) -> Reply:
         """Set a key to any JSON value."""
         return self._upsert(write, DRIVER_KV, key, value=value)
 
     @read_tool("driver_kv_get", DRIVER_KV, "get")
-    def get(self, *, key: Name) -> Reply:
+    def get(self, *, key: Label) -> Reply:
         """One key with its value."""
         return self._get(DRIVER_KV, key)
 
     @write_tool("driver_kv_remove", DRIVER_KV, "remove", draining=True)
-    def remove(self, write: Write, *, key: Name, **_: Unpack[WriteOptions]) -> Reply:
+    def remove(self, write: RowWrite, *, key: Label, **_: Unpack[WriteOptions]) -> Reply:
         """Remove a key."""
         return self._remove(write, DRIVER_KV, key)
 
     @read_tool("driver_kv_list", DRIVER_KV, "list")
-    def list(self, *, cursor: Cursor | None = None, limit: Limit = 100) -> Reply:
+    def list(self, *, cursor: Cursor | None = None, limit: PageSize = 100) -> Reply:
         """Page through the keys, in order, with their values."""
         return self._list(DRIVER_KV, cursor, limit)

@@ -3,10 +3,12 @@
 from typing import Literal, Unpack
 
 from ars_adapter.db.account import Account
-from ars_adapter.db.writing import Write
-from ars_adapter.model.arguments import Cursor, Limit, Name, TtlSeconds, WriteOptions, quoted
+from ars_adapter.db.queries import scalar, select
+from ars_adapter.db.writing import RowWrite
+from ars_adapter.model.arguments import Cursor, Label, PageSize, TtlSeconds, WriteOptions
+from ars_adapter.model.json_values import quoted
 from ars_adapter.model.replies import Reply
-from ars_adapter.model.tables import LEASES, SESSIONS, Row, scalar, select
+from ars_adapter.model.tables import LEASES, SESSIONS, Row
 from ars_adapter.nouns.noun import Noun, milliseconds, read_tool, resident, write_tool
 from reservoir import ReservoirError
 
@@ -20,10 +22,10 @@ class Leases(Noun):
     @write_tool("ars_lease_claim", LEASES, "claim")
     def claim(
         self,
-        write: Write,
+        write: RowWrite,
         *,
-        session_id: Name,
-        item_id: Name,
+        session_id: Label,
+        item_id: Label,
         ttl_seconds: TtlSeconds | None = None,
         **_: Unpack[WriteOptions],
     ) -> Reply:
@@ -36,9 +38,9 @@ class Leases(Noun):
     @write_tool("ars_lease_renew", LEASES, "renew")
     def renew(
         self,
-        write: Write,
+        write: RowWrite,
         *,
-        lease_id: Name,
+        lease_id: Label,
         ttl_seconds: TtlSeconds | None = None,
         **_: Unpack[WriteOptions],
     ) -> Reply:
@@ -49,7 +51,7 @@ class Leases(Noun):
         return self._written(write, LEASES, lease)
 
     @write_tool("ars_lease_release", LEASES, "release", draining=True)
-    def release(self, write: Write, *, lease_id: Name, **_: Unpack[WriteOptions]) -> Reply:
+    def release(self, write: RowWrite, *, lease_id: Label, **_: Unpack[WriteOptions]) -> Reply:
         """Give an item up. Releasing it again changes nothing."""
         lease = resident(write, LEASES, lease_id, "active", "released")
         if lease["status"] == "active":
@@ -62,10 +64,10 @@ class Leases(Noun):
         self,
         *,
         status: Literal["active", "released", "expired"] | None = None,
-        item_id: Name | None = None,
-        session_id: Name | None = None,
+        item_id: Label | None = None,
+        session_id: Label | None = None,
         cursor: Cursor | None = None,
-        limit: Limit = 100,
+        limit: PageSize = 100,
     ) -> Reply:
         """Page through leases, oldest first."""
         filters = {"status": status, "item_id": item_id, "session_id": session_id}
@@ -73,7 +75,7 @@ class Leases(Noun):
 
 
 def take(
-    account: Account, write: Write, session_id: str, item_id: str, ttl_seconds: float | None
+    account: Account, write: RowWrite, session_id: str, item_id: str, ttl_seconds: float | None
 ) -> Row:
     now_ms = account.lease_clock.now_ms(write)
     for held in select(write.tx, LEASES, "WHERE item_id = ? AND status = 'active'", item_id):
@@ -93,20 +95,20 @@ def take(
     return write.put(LEASES, {**lease, "status": "active", **times})
 
 
-def held_by(write: Write, session_id: str) -> list[Row]:
+def held_by(write: RowWrite, session_id: str) -> list[Row]:
     return select(write.tx, LEASES, _HELD, session_id)
 
 
-def renew(write: Write, lease: Row, now_ms: int, ttl_seconds: float | None = None) -> Row:
+def renew(write: RowWrite, lease: Row, now_ms: int, ttl_seconds: float | None = None) -> Row:
     ttl_ms = milliseconds(ttl_seconds) if ttl_seconds else lease["ttl_ms"]
     return write.put(LEASES, {"ttl_ms": ttl_ms, "deadline_ms": now_ms + ttl_ms}, over=lease)
 
 
-def end(write: Write, lease: Row, status: str) -> Row:
+def end(write: RowWrite, lease: Row, status: str) -> Row:
     return write.put(LEASES, {"status": status, "ended_at_ms": write.now_ms}, over=lease)
 
 
-def expire(write: Write, lease: Row) -> None:
+def expire(write: RowWrite, lease: Row) -> None:
     write.log("lease-expired", _named(end(write, lease, "expired")))
 
 

@@ -5,8 +5,8 @@ klappy://canon/constraints/ars-bounded-storage#P3
 
 from typing import Any, Unpack
 
-from ars_adapter.db.writing import Write
-from ars_adapter.model.arguments import Limit, Name, Seq, WriteOptions
+from ars_adapter.db.writing import RowWrite
+from ars_adapter.model.arguments import Label, PageSize, Seq, WriteOptions
 from ars_adapter.model.replies import Reply, present
 from ars_adapter.model.tables import LOG_ENTRIES
 from ars_adapter.nouns.noun import Noun, read_tool, write_tool
@@ -14,12 +14,14 @@ from ars_adapter.nouns.noun import Noun, read_tool, write_tool
 
 class Log(Noun):
     @write_tool("ars_log_append", LOG_ENTRIES, "append")
-    def append(self, write: Write, *, type: Name, data: Any, **_: Unpack[WriteOptions]) -> Reply:
+    def append(
+        self, write: RowWrite, *, type: Label, data: Any, **_: Unpack[WriteOptions]
+    ) -> Reply:
         """Add an entry."""
         return {"seq": write.log(type, data)}
 
     @read_tool("ars_log_read", LOG_ENTRIES, "read")
-    def read(self, *, after_seq: Seq = 0, limit: Limit = 100) -> Reply:
+    def read(self, *, after_seq: Seq = 0, limit: PageSize = 100) -> Reply:
         """The entries after a seq, in order. A page with none means that you have caught up."""
         records = self._account.records
         rows = records.page(LOG_ENTRIES, after_seq, limit, {}).rows

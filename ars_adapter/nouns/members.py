@@ -4,8 +4,8 @@ from typing import Any, Unpack
 
 from msgspec import UNSET, UnsetType
 
-from ars_adapter.db.writing import Write
-from ars_adapter.model.arguments import Cursor, Limit, Name, WriteOptions
+from ars_adapter.db.writing import RowWrite
+from ars_adapter.model.arguments import Cursor, Label, PageSize, WriteOptions
 from ars_adapter.model.replies import Reply
 from ars_adapter.model.tables import MEMBERS
 from ars_adapter.nouns.noun import Noun, read_tool, write_tool
@@ -15,11 +15,11 @@ class Members(Noun):
     @write_tool("member_upsert", MEMBERS, "upsert")
     def upsert(
         self,
-        write: Write,
+        write: RowWrite,
         *,
-        id: Name,
-        name: Name | UnsetType | None = UNSET,
-        role: Name | UnsetType | None = UNSET,
+        id: Label,
+        name: Label | UnsetType | None = UNSET,
+        role: Label | UnsetType | None = UNSET,
         data: Any = UNSET,
         **_: Unpack[WriteOptions],
     ) -> Reply:
@@ -27,16 +27,16 @@ class Members(Noun):
         return self._upsert(write, MEMBERS, id, name=name, role=role, data=data)
 
     @read_tool("member_get", MEMBERS, "get")
-    def get(self, *, id: Name) -> Reply:
+    def get(self, *, id: Label) -> Reply:
         """One member."""
         return self._get(MEMBERS, id)
 
     @write_tool("member_remove", MEMBERS, "remove", draining=True)
-    def remove(self, write: Write, *, id: Name, **_: Unpack[WriteOptions]) -> Reply:
+    def remove(self, write: RowWrite, *, id: Label, **_: Unpack[WriteOptions]) -> Reply:
         """Remove a member."""
         return self._remove(write, MEMBERS, id)
 
     @read_tool("member_list", MEMBERS, "list")
-    def list(self, *, cursor: Cursor | None = None, limit: Limit = 100) -> Reply:
+    def list(self, *, cursor: Cursor | None = None, limit: PageSize = 100) -> Reply:
         """Page through the members, by id."""
         return self._list(MEMBERS, cursor, limit)

@@ -9,12 +9,14 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from msgspec import UNSET
 
 from ars_adapter.db.account import Account
-from ars_adapter.db.idempotency import Request
-from ars_adapter.db.writing import Write
-from ars_adapter.model.arguments import Signature, quoted
+from ars_adapter.db.idempotency import IdempotentCall
+from ars_adapter.db.queries import find
+from ars_adapter.db.writing import RowWrite
+from ars_adapter.model.arguments import Signature
 from ars_adapter.model.enforcers import current_path
+from ars_adapter.model.json_values import quoted
 from ars_adapter.model.replies import Reply, present
-from ars_adapter.model.tables import Row, Table, find
+from ars_adapter.model.tables import Row, Table
 from reservoir import ReservoirError
 
 P = ParamSpec("P")
@@ -68,7 +70,7 @@ def _run_write(tool: Tool, noun: "Noun", arguments: dict[str, Any]) -> Reply:
     request = None
     if key is not None:
         given = {name: value for name, value in arguments.items() if value is not UNSET}
-        request = Request(key, tool.name, provenance["actor"], given)
+        request = IdempotentCall(key, tool.name, provenance["actor"], given)
     with noun._account.write(provenance, draining=tool._draining) as write:
         if request is None:
             return tool._method(noun, write, **arguments)
@@ -87,7 +89,7 @@ def read_tool(
 
 def write_tool(
     name: str, table: Table, verb: str, *, draining: bool = False
-) -> Callable[[Callable[Concatenate[N, Write, P], Reply]], Callable[Concatenate[N, P], Reply]]:
+) -> Callable[[Callable[Concatenate[N, RowWrite, P], Reply]], Callable[Concatenate[N, P], Reply]]:
     """The method runs inside one transaction. `draining` ones get in while others are refused."""
     return lambda method: _as_tool(method, name, table, verb, writes=True, draining=draining)
 
@@ -103,7 +105,7 @@ def _as_tool(
         renamed = {signature.wire_names.get(key, key): value for key, value in arguments.items()}
         return run(tool, self, renamed)
 
-    # What help() and editors show: the caller does not pass the Write.
+    # What help() and editors show: the caller does not pass the RowWrite.
     declared = inspect.signature(method)
     shown = [parameter for parameter in declared.parameters.values() if parameter.name != "write"]
     typed.__dict__.update(tool=tool, __signature__=declared.replace(parameters=shown))
@@ -118,7 +120,7 @@ def ended(table: Table, key: str, status: str) -> ReservoirError:
     return ReservoirError("conflict", f"{table.noun} {quoted(key)} is already {status}")
 
 
-def resident(write: Write, table: Table, key: str, *statuses: str) -> Row:
+def resident(write: RowWrite, table: Table, key: str, *statuses: str) -> Row:
     """The record that a write is about, which must have one of these statuses."""
     if (row := find(write.tx, table, key)) is None:
         raise NotResident(table, key)
@@ -135,10 +137,10 @@ class Noun:
     def __init__(self, account: Account) -> None:
         self._account = account
 
-    def _deadline_ms(self, write: Write, from_now_ms: int) -> int:
+    def _deadline_ms(self, write: RowWrite, from_now_ms: int) -> int:
         return self._account.lease_clock.now_ms(write) + from_now_ms
 
-    def _written(self, write: Write, table: Table, row: Row) -> Reply:
+    def _written(self, write: RowWrite, table: Table, row: Row) -> Reply:
         clock = self._account.lease_clock
         paused_ms = clock.paused_ms(write.tx, write.now_ms) if "deadline_ms" in row else 0
         return present(table, row, write.body_in_hand, paused_ms)
@@ -162,7 +164,7 @@ class Noun:
         items = [present(table, row, records.body_if_sound, paused_ms) for row in page.rows]
         return {"items": items, "next_cursor": page.next_after}
 
-    def _upsert(self, write: Write, table: Table, key: str, /, **fields: Any) -> Reply:
+    def _upsert(self, write: RowWrite, table: Table, key: str, /, **fields: Any) -> Reply:
         """Fields that were left out keep their values."""
         stored = find(write.tx, table, key)
         values = {} if stored else {table.key: key, "created_at_ms": write.now_ms}
@@ -172,7 +174,7 @@ class Noun:
         write.log(_log_type(table, "upserted"), {table.key: key})
         return self._written(write, table, row)
 
-    def _remove(self, write: Write, table: Table, key: str) -> Reply:
+    def _remove(self, write: RowWrite, table: Table, key: str) -> Reply:
         resident(write, table, key)
         write.remove(table, [key])
         write.log(_log_type(table, "removed"), {table.key: key})

@@ -5,7 +5,7 @@ from types import MappingProxyType
 from typing import Any
 
 from ars_adapter.db.account import Account
-from ars_adapter.model.arguments import quoted
+from ars_adapter.model.json_values import quoted
 from ars_adapter.model.replies import Reply
 from ars_adapter.nouns.board import Board, Workstreams
 from ars_adapter.nouns.driver import DriverFlights, DriverKv

@@ -5,10 +5,11 @@ klappy://canon/constraints/ars-bounded-storage#P2
 
 from typing import Any, Literal, Unpack
 
-from ars_adapter.db.writing import Write
-from ars_adapter.model.arguments import Cursor, Limit, Name, Text, WriteOptions, quoted
+from ars_adapter.db.writing import RowWrite
+from ars_adapter.model.arguments import Cursor, Label, PageSize, Text, WriteOptions
 from ars_adapter.model.errors import ObjectsFailed
-from ars_adapter.model.replies import PREVIEW_CHARACTERS, Reply, field_value, present, to_json
+from ars_adapter.model.json_values import quoted, to_json
+from ars_adapter.model.replies import PREVIEW_CHARACTERS, Reply, field_value, present
 from ars_adapter.model.tables import RUNS, SEEDS, SESSIONS, Row, Table
 from ars_adapter.nouns.noun import Noun, milliseconds, read_tool, resident, write_tool
 
@@ -17,11 +18,11 @@ class Runs(Noun):
     @write_tool("ars_task_run", RUNS, "run")
     def run(
         self,
-        write: Write,
+        write: RowWrite,
         *,
         prompt: Text,
-        session_id: Name | None = None,
-        item_id: Name | None = None,
+        session_id: Label | None = None,
+        item_id: Label | None = None,
         **_: Unpack[WriteOptions],
     ) -> Reply:
         """Record a run and its seed. Running it is the caller's job."""
@@ -40,9 +41,9 @@ class Runs(Noun):
     @write_tool("ars_task_complete", RUNS, "complete")
     def complete(
         self,
-        write: Write,
+        write: RowWrite,
         *,
-        run_id: Name,
+        run_id: Label,
         status: Literal["succeeded", "failed"],
         result: Any,
         **_: Unpack[WriteOptions],
@@ -55,13 +56,13 @@ class Runs(Noun):
         return self._written(write, RUNS, run)
 
     @read_tool("ars_task_result", RUNS, "get")
-    def result(self, *, run_id: Name) -> Reply:
+    def result(self, *, run_id: Label) -> Reply:
         """A run with its whole result, which is null until it has one."""
         run = self._find(RUNS, run_id)
         return self._with_body(RUNS, run, "result", run_id, run["status"])
 
     @read_tool("ars_seed_get", SEEDS, "get")
-    def seed(self, *, run_id: Name) -> Reply:
+    def seed(self, *, run_id: Label) -> Reply:
         """A run's seed with its whole prompt, and the run's status."""
         seed = self._find(SEEDS, run_id)
         status = (self._account.records.find(RUNS, run_id) or {}).get("status")
@@ -72,10 +73,10 @@ class Runs(Noun):
         self,
         *,
         status: Literal["running", "succeeded", "failed", "lost"] | None = None,
-        session_id: Name | None = None,
-        item_id: Name | None = None,
+        session_id: Label | None = None,
+        item_id: Label | None = None,
         cursor: Cursor | None = None,
-        limit: Limit = 100,
+        limit: PageSize = 100,
     ) -> Reply:
         """Page through runs, oldest first, each with the summary of its result."""
         filters = {"status": status, "session_id": session_id, "item_id": item_id}
@@ -101,6 +102,6 @@ def summarize(result: Any) -> str:
     return (result if isinstance(result, str) else to_json(result))[:PREVIEW_CHARACTERS]
 
 
-def lose(write: Write, run: Row) -> None:
+def lose(write: RowWrite, run: Row) -> None:
     write.put(RUNS, {"status": "lost", "ended_at_ms": write.now_ms}, over=run)
     write.log("run-lost", {"run_id": run["id"]})

@@ -4,8 +4,8 @@ from typing import Any, Literal, Unpack
 
 from msgspec import UNSET, UnsetType
 
-from ars_adapter.db.writing import Write
-from ars_adapter.model.arguments import Cursor, Limit, Name, WriteOptions
+from ars_adapter.db.writing import RowWrite
+from ars_adapter.model.arguments import Cursor, Label, PageSize, WriteOptions
 from ars_adapter.model.replies import Reply
 from ars_adapter.model.tables import SESSIONS, Row
 from ars_adapter.nouns import leases
@@ -16,11 +16,11 @@ class Sessions(Noun):
     @write_tool("ars_session_checkin", SESSIONS, "checkin")
     def checkin(
         self,
-        write: Write,
+        write: RowWrite,
         *,
-        role: Name,
+        role: Label,
         class_: Literal["flight", "seat"],
-        item_id: Name | None = None,
+        item_id: Label | None = None,
         **_: Unpack[WriteOptions],
     ) -> Reply:
         """Open a session. With an item, take its lease in the same commit, or do neither."""
@@ -39,9 +39,9 @@ class Sessions(Noun):
     @write_tool("ars_session_heartbeat", SESSIONS, "heartbeat")
     def heartbeat(
         self,
-        write: Write,
+        write: RowWrite,
         *,
-        session_id: Name,
+        session_id: Label,
         note: str | UnsetType | None = UNSET,
         **_: Unpack[WriteOptions],
     ) -> Reply:
@@ -56,7 +56,7 @@ class Sessions(Noun):
 
     @write_tool("ars_session_checkout", SESSIONS, "checkout", draining=True)
     def checkout(
-        self, write: Write, *, session_id: Name, debrief: Any = None, **_: Unpack[WriteOptions]
+        self, write: RowWrite, *, session_id: Label, debrief: Any = None, **_: Unpack[WriteOptions]
     ) -> Reply:
         """Close a session and release its leases. A lost one may still hand in its debrief."""
         session = resident(write, SESSIONS, session_id, "open", "lost")
@@ -72,12 +72,12 @@ class Sessions(Noun):
         *,
         status: Literal["open", "closed", "lost"] | None = None,
         cursor: Cursor | None = None,
-        limit: Limit = 100,
+        limit: PageSize = 100,
     ) -> Reply:
         """Page through sessions, oldest first."""
         return self._list(SESSIONS, cursor, limit, status=status)
 
-    def _alive(self, write: Write) -> Row:
+    def _alive(self, write: RowWrite) -> Row:
         timeout_ms = milliseconds(self._account.settings.session_timeout_seconds)
         return {
             "heartbeat_at_ms": write.now_ms,
@@ -85,13 +85,13 @@ class Sessions(Noun):
         }
 
 
-def lose(write: Write, session: Row) -> None:
+def lose(write: RowWrite, session: Row) -> None:
     write.put(SESSIONS, {"status": "lost", "ended_at_ms": write.now_ms}, over=session)
     expired = _end_leases(write, session["id"], "expired")
     write.log("session-lost", {"session_id": session["id"], "lease_ids": expired})
 
 
-def _end_leases(write: Write, session_id: str, status: str) -> list[str]:
+def _end_leases(write: RowWrite, session_id: str, status: str) -> list[str]:
     return _ids([leases.end(write, lease, status) for lease in leases.held_by(write, session_id)])
 
 

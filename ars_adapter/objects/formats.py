@@ -21,7 +21,8 @@ VERSION = 1
 
 Document = dict[str, Any]
 
-_ROWS = msgspec.json.Decoder(Document)
+_JSON = msgspec.json.Decoder(Document)
+decode_rows = _JSON.decode_lines
 
 
 class Manifest(NamedTuple):
@@ -116,10 +117,6 @@ def check_table(objects: Layout, manifest: Manifest, name: str) -> None:
         pass
 
 
-def decode_rows(lines: bytes) -> list[Row]:
-    return _ROWS.decode_lines(lines)
-
-
 def read_segment(objects: Layout, segment: Row) -> list[Row]:
     """The rows that a row of `archived_log_segments` stands for, in the order of their keys."""
     if segment["version"] > VERSION:
@@ -140,7 +137,7 @@ def _sealed(document: Document) -> bytes:
 
 def _unseal(objects: Layout, key: str, data: bytes, **expected: Any) -> Document:
     try:
-        document = _ROWS.decode(data)
+        document = _JSON.decode(data)
     except (msgspec.DecodeError, UnicodeError):
         raise ObjectDamaged(key, "is damaged: it is not JSON") from None
     document.pop("sha256", None)

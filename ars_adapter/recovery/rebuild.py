@@ -10,7 +10,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ars_adapter.db import changes
-from ars_adapter.db.account import OUTBOX_RETENTION, OWNER, prepare_database
+from ars_adapter.db.account import OUTBOX_RETENTION, OWNER
+from ars_adapter.db.schema_meta import prepare_database
 from ars_adapter.model.errors import ObjectDamaged, local_files
 from ars_adapter.model.progress import Progress
 from ars_adapter.model.tables import MIRRORED

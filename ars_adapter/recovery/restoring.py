@@ -10,16 +10,17 @@ from pathlib import Path
 
 from ars_adapter.alarm import epochs
 from ars_adapter.db import schema_meta
+from ars_adapter.db.queries import scalar
 from ars_adapter.db.snapshot_index import record
 from ars_adapter.model.errors import local_files
 from ars_adapter.model.progress import Progress, no_progress
 from ars_adapter.model.settings import check_account
-from ars_adapter.model.tables import MIRRORED, ROTATING, scalar
+from ars_adapter.model.tables import MIRRORED, ROTATING
 from ars_adapter.objects import Location, open_objects
 from ars_adapter.objects.layout import Layout
 from ars_adapter.recovery.history import History, Plan
 from ars_adapter.recovery.rebuild import rebuilt, scratch_beside
-from reservoir import Limits, Reader, ReservoirError
+from reservoir import Limits, ReservoirError
 from reservoir.files import Sidecars, sync_path
 
 log = logging.getLogger(__name__)
@@ -64,7 +65,7 @@ def restore(
             with reservoir.read() as db:
                 store_id = schema_meta.read(db)["store_id"]
                 rows = {name: scalar(db, f"SELECT count(*) FROM {name}") for name in MIRRORED}
-                referenced = _referenced(db)
+                referenced = {ref for (ref,) in db.execute("SELECT ref FROM blob_refs")}
             # Closing may leave commits in the -wal file. A backup is one file, whole and synced.
             reservoir.backup(whole := scratch.with_name("whole"))
         missing = _absent(layout, referenced, progress)
@@ -87,10 +88,6 @@ def _require_free(target: Path) -> None:
     if os.path.lexists(target):
         detail = f"{target} exists, and a restore never overwrites; move it aside first"
         raise ReservoirError("conflict", detail)
-
-
-def _referenced(db: Reader) -> set[str]:
-    return {ref for (ref,) in db.execute("SELECT ref FROM blob_refs")}
 
 
 def _absent(objects: Layout, referenced: set[str], progress: Progress) -> list[str]:

@@ -10,11 +10,12 @@ from functools import partial
 from ars_adapter.alarm.passes import Alarm
 from ars_adapter.db import schema_meta
 from ars_adapter.db.account import Account
+from ars_adapter.db.queries import dump, select
 from ars_adapter.db.snapshot_index import recorded
 from ars_adapter.model.enforcers import Digest
 from ars_adapter.model.errors import Fenced, ObjectDamaged, ObjectMissing
 from ars_adapter.model.progress import Progress
-from ars_adapter.model.tables import BLOB_REFS, MIRRORED, SEGMENTS, Row, dump, select
+from ars_adapter.model.tables import BLOB_REFS, MIRRORED, SEGMENTS, Row
 from ars_adapter.objects import formats
 from ars_adapter.objects.layout import MANIFEST, SnapshotId
 from ars_adapter.objects.parallel import in_parallel

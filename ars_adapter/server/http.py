@@ -10,11 +10,11 @@ from aiohttp import web
 from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import generate_latest
 
-from ars_adapter.metrics import ServerMetrics
 from ars_adapter.model.errors import ObjectsFailed
 from ars_adapter.model.json_values import parse_json
 from ars_adapter.nouns.registry import TOOLS
 from ars_adapter.server.accounts import Accounts
+from ars_adapter.server.metrics import ServerMetrics
 from reservoir import ReservoirError
 from reservoir.http import Access, Gate, HttpSettings, Route, problem_reply
 
@@ -48,26 +48,19 @@ def create_app(
     gate, registry = Gate(settings), registry or CollectorRegistry()
     registry.register(gate.collector("ars"))
     api = _Api(accounts, registry)
-    writes = [
+    tools = [
         Route(
             "POST",
             _TOOLS_PATH + name,
             partial(api.call, name),
-            role="operate",
-            max_body_bytes=max_request_bytes,
+            role="operate" if tool.writes else "consume",
+            max_body_bytes=max_request_bytes if tool.writes else None,
         )
         for name, tool in TOOLS.items()
-        if tool.writes
-    ]
-    reads = [
-        Route("POST", _TOOLS_PATH + name, partial(api.call, name), role="consume")
-        for name, tool in TOOLS.items()
-        if not tool.writes
     ]
     return gate.app(
         [
-            *writes,
-            *reads,
+            *tools,
             Route("POST", _TOOLS_PATH + "{tool}", api.no_such_tool, role="consume"),
             Route("GET", "/v1/tools", api.tools, role="consume"),
             Route("GET", "/metrics", api.metrics, role="consume"),

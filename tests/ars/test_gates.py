@@ -8,16 +8,10 @@ import pytest
 
 import ars_adapter
 from ars_adapter.db import changes, schema_meta
-from ars_adapter.db.writing import Write
+from ars_adapter.db.queries import select
+from ars_adapter.db.writing import RowWrite
 from ars_adapter.model.enforcers import alarm_path, current_path
-from ars_adapter.model.tables import (
-    BLOB_REFS,
-    BOARD_ITEMS,
-    DRIVER_KV,
-    LOG_ENTRIES,
-    SEGMENTS,
-    select,
-)
+from ars_adapter.model.tables import BLOB_REFS, BOARD_ITEMS, DRIVER_KV, LOG_ENTRIES, SEGMENTS
 from ars_adapter.nouns import board, registry
 from tests.ars import gates
 from tests.ars.harness import query
@@ -34,14 +28,14 @@ def in_every_write(monkeypatch):
     """Plants code where each write adds its log entry."""
 
     def plant(violation):
-        log = Write.log
+        log = RowWrite.log
 
         def planted(write, *args, **columns):
             seq = log(write, *args, **columns)
             violation(write)
             return seq
 
-        monkeypatch.setattr(Write, "log", planted)
+        monkeypatch.setattr(RowWrite, "log", planted)
 
     return plant
 
@@ -142,12 +136,12 @@ def test_no_silent_drop_fails_on_a_cap(open_store, in_every_write, violation):
 
 
 def test_no_silent_drop_fails_when_rotation_records_no_segment(open_store, monkeypatch):
-    put = Write.put
+    put = RowWrite.put
 
     def put_no_segment(write, table, values, **over):
         return None if table is SEGMENTS else put(write, table, values, **over)
 
-    monkeypatch.setattr(Write, "put", put_no_segment)
+    monkeypatch.setattr(RowWrite, "put", put_no_segment)
     with fails("P3", "were dropped"):
         gates.no_silent_drop(open_store)
 
@@ -173,7 +167,7 @@ def test_mirror_alarm_only_fails_on_a_tool_that_uploads(ars, bucket, in_every_wr
 @pytest.mark.parametrize(
     ("file", "line"),
     [
-        ("nouns/runs.py", "from ars_adapter.alarm.uploads import offer"),
+        ("nouns/runs.py", "from ars_adapter.alarm.uploads import create_or_match"),
         ("db/writing.py", "def later():\n    from .. import alarm"),
         ("db/status.py", "from ars_adapter.model.enforcers import alarm_path"),
     ],

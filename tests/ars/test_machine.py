@@ -54,7 +54,7 @@ CALLS = st.one_of(
 @pytest.fixture(autouse=True)
 def one_call_at_a_time(monkeypatch):
     """So that "the nth step" is the same step on every run."""
-    monkeypatch.setattr("ars_adapter.alarm._LONGEST_PAUSE_SECONDS", 0)  # Nor is any put off.
+    monkeypatch.setattr("ars_adapter.alarm.passes._LONGEST_PAUSE_SECONDS", 0)  # No backoff.
     for module in ("mirror", "snapshots", "collection"):
         target = f"ars_adapter.alarm.{module}.in_parallel"
         monkeypatch.setattr(target, lambda call, items, width=1: map(call, items))

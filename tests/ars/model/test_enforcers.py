@@ -4,9 +4,9 @@ import pytest
 
 from ars_adapter import ResidentWindow
 from ars_adapter.alarm import rotation
-from ars_adapter.db.writing import Write
+from ars_adapter.db.writing import RowWrite
 from ars_adapter.model import enforcers
-from ars_adapter.model.enforcers import Digest, Usage
+from ars_adapter.model.enforcers import Digest, ResidentUsage
 from ars_adapter.model.tables import LOG_ENTRIES, MEMBERS, MIRRORED, RUNS, SEEDS
 from tests.ars.gates import POLICY
 from tests.ars.harness import BY, contents, fill_log, on_both_backends, query, refused
@@ -81,10 +81,10 @@ def test_a_pass_that_leaves_a_table_outside_its_window_fails(
 
 
 def test_a_pass_that_deletes_more_than_it_archived_fails(open_store, monkeypatch):
-    ars, remove_through = open_store(retention=ResidentWindow(max_rows=10)), Write.remove_through
+    ars, remove_through = open_store(retention=ResidentWindow(max_rows=10)), RowWrite.remove_through
     fill_log(ars, 20)
     monkeypatch.setattr(
-        Write, "remove_through", lambda *args: remove_through(*args[:2], args[2] + 1)
+        RowWrite, "remove_through", lambda *args: remove_through(*args[:2], args[2] + 1)
     )
     with violating("P3"):
         ars.alarm()
@@ -92,7 +92,7 @@ def test_a_pass_that_deletes_more_than_it_archived_fails(open_store, monkeypatch
 
 def test_writers_that_refill_a_table_during_rotation_are_no_violation():
     def always_over():
-        return Usage(rows=20, bytes=0, oldest_seconds=0)
+        return ResidentUsage(rows=20, bytes=0, oldest_seconds=0)
 
     window = ResidentWindow(max_rows=10)
     assert enforcers.enforce_retention_bound(
@@ -117,7 +117,7 @@ def test_a_tool_can_neither_upload_nor_run_the_alarm(ars, bucket, monkeypatch, m
     def planted(*_):
         return ars.alarm() if misstep == "alarm" else bucket.create("blobs/acme/eager", b"")
 
-    monkeypatch.setattr(Write, "log", planted)
+    monkeypatch.setattr(RowWrite, "log", planted)
     with violating("P4"):
         ars.log.append(type="t", data=1, provenance=BY)
 
