@@ -1,11 +1,12 @@
-"""`with` blocks that still clean up when an interrupt lands on their way in or out.
+"""`with` blocks that still clean up when an interrupt arrives on their way in or out.
 
 Ctrl-C, or an exception from a signal handler, can arrive inside `__enter__` after the generator has
 yielded, or inside `__exit__` before it is resumed. `contextlib.contextmanager` then leaves the
 generator suspended, holding its lock, for as long as anybody keeps the traceback.
 
-Only the `with` statement itself refers to the `__exit__` that it looked up, and it lets go however
-it ends. So a weak reference to that object tells when to close a generator that was left behind.
+A `with` statement looks up `__exit__` when it starts, and drops that object however it ends. Here
+each lookup makes a new object, so a weak reference to it tells when the statement is over. If the
+generator is still suspended then, it is closed.
 """
 
 import weakref
@@ -52,7 +53,7 @@ class _Block:
 
     def leave(self, *exception: Any) -> bool | None:
         handled = self._manager.__exit__(*exception)
-        self.watch = None  # an interrupt that landed in the callback would be lost
+        self.watch = None  # skip the callback, in which Python would swallow an interrupt
         return handled
 
 

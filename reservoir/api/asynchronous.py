@@ -83,7 +83,7 @@ class AsyncTransaction(AsyncReader):
 
 
 class _OnLoop:
-    """All that a handle has which is tied to one event loop."""
+    """The parts of a handle that belong to one event loop. They are made anew for the next."""
 
     def __init__(self, gatherer: bridge.Gatherer) -> None:
         self.gatherer = gatherer
@@ -93,7 +93,7 @@ class _OnLoop:
 
 
 class AsyncReservoir:
-    """For one event loop at a time. A write that is cancelled midway may still be committed."""
+    """Use it from one event loop at a time. A write that is cancelled may still be committed."""
 
     def __init__(self, engine: Engine) -> None:
         """Use `AsyncReservoir.open`."""
@@ -214,7 +214,7 @@ class AsyncReservoir:
         here = self._here()
 
         def is_abandoned() -> bool:
-            # A loop that has only stopped may run again, unless the handle has moved on.
+            # A stopped loop may run again, unless the handle has since been used on another loop.
             return here.loop.is_closed() or not (here.loop.is_running() or self._latest is here)
 
         async with here.one_transaction, bridge.entered(blocking, is_abandoned) as (tx, run):
@@ -224,7 +224,7 @@ class AsyncReservoir:
                 yield AsyncTransaction(tx, run)
             finally:
                 here.open_transaction = None
-                with suppress(ValueError):  # left from another task, or by the garbage collector
+                with suppress(ValueError):  # another task, or the garbage collector, is ending it
                     _inside.reset(outside)
 
     @asynccontextmanager
@@ -253,7 +253,7 @@ class AsyncReservoir:
         self._closing = True
         here = self._here()
         here.gatherer.flush()
-        # On a thread, which goes on whatever becomes of this task or its loop.
+        # A thread does the closing, so that it finishes even if this task or its loop does not.
         await asyncio.shield(here.loop.run_in_executor(None, self._close))
 
     async def __aenter__(self) -> Self:
@@ -263,7 +263,7 @@ class AsyncReservoir:
         await self.close()
 
     def _submit(self, request: Request, wait_seconds: float = 0) -> Any:
-        """Something to await for the outcome."""
+        """Returns an awaitable outcome. It is not `async`, which saves a coroutine on each call."""
         if wait_seconds != 0:
             return self._keep_trying(request, Patience(wait_seconds))
         self._check_may_write()
@@ -273,7 +273,7 @@ class AsyncReservoir:
         loop, changed = asyncio.get_running_loop(), asyncio.Event()
 
         def wake() -> None:
-            if loop.is_running():  # a loop that has stopped would collect these without end
+            if loop.is_running():  # callbacks would pile up on a loop that has stopped
                 bridge.call_on(loop, changed.set)
 
         with self._engine.writer.listeners.listening(wake):
@@ -316,5 +316,5 @@ class AsyncReservoir:
 
 
 def engine_of(buffer: Reservoir | AsyncReservoir) -> Engine:
-    """For the rest of this package."""
+    """Lets the server, the forwarder and the metrics reach what users cannot."""
     return buffer._engine

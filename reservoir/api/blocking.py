@@ -152,11 +152,11 @@ class Reservoir:
         return self._engine.snapshot()
 
     def maintain(self) -> bool:
-        """One bounded step of leases, retention, reclaim and checkpoint. True if more is due."""
+        """Do one short step of upkeep, as the background thread does. True if more is due."""
         return self._engine.maintenance.step()
 
     def check(self) -> list[str]:
-        """Verify the whole file and recount its ledger. Returns the problems; changes nothing."""
+        """Verify the whole file and recount its totals. Returns the problems; changes nothing."""
         return self._engine.look(check)
 
     def backup(self, path: str | os.PathLike[str]) -> None:

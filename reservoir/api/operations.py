@@ -1,4 +1,4 @@
-"""Callers' arguments, checked and bound into work for the writer. Both facades use these."""
+"""Checks a caller's arguments and turns them into work, for both the sync and the async class."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable

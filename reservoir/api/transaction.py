@@ -128,7 +128,8 @@ class Transaction(Reader):
         write = self._write
         self._use(lambda: write.db.callers_sql.check_foreign_keys(write.db))
         changed = write.db.total_changes() != write.changes_before
-        # Only draining may use the headroom. Admission has checked the events, but not the rest.
+        # Admission has checked the events, but not the caller's own writes. On a full disk, only a
+        # draining transaction may make those.
         full = admission.no_room(write.ledger, write.available, 0)
         if full and changed and not self._allowance:
             raise full
@@ -191,14 +192,14 @@ def _counted(engine: Engine, draining: bool) -> Iterator[None]:
 def _failed(engine: Engine, error: StorageFailed, draining: bool) -> None:
     engine.posture.failed(error)
     if draining and error.reason == "storage_full":
-        engine.store.give_way()  # the block cannot be run again here, but its caller can
+        engine.store.give_way()  # so that there is room if the caller tries again
 
 
 def _after_rollback(engine: Engine, tx: Transaction, draining: bool) -> None:
     if isinstance(tx._fatal_error, StorageFailed):
         _failed(engine, tx._fatal_error, draining)
     elif refusal := tx._refusal:
-        # A block that would not fit an empty reservoir says nothing about this one's room.
+        # A block too large even for an empty reservoir is no sign that this one is full.
         if not admission.exceeds_whole_quota(tx._write.settings.limits, *tx._wanted):
             engine.store.peers.note_refusal(tx._write.now, *tx._wanted)
 
@@ -206,6 +207,6 @@ def _after_rollback(engine: Engine, tx: Transaction, draining: bool) -> None:
             write.relatch()
             admission.latch(write.settings.limits, write.ledger, refusal)
 
-        # The refusal happened, whatever became of the transaction, so its latch must last.
+        # The rollback also undid the latch that the refusal had set, so set it again.
         with suppress(StorageFailed), _counted(engine, draining=False):
             engine.store.write(latch, draining=False)

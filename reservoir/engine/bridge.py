@@ -37,12 +37,13 @@ class WritingThread:
             target=_work_through, args=(self._jobs,), name="reservoir-writer", daemon=True
         )
         self._thread.start()
-        # Not at exit, where a handler that still appends would wait for ever.
+        # The thread ends when this is collected, but not at exit: an exit handler that appends
+        # would then wait for ever.
         weakref.finalize(self, self._jobs.put, None).atexit = False
 
     def start(self, job: Callable[[], None]) -> None:
         if self._ended:
-            job()  # the file is closed, so it only refuses
+            job()  # the file is closed, so the job will only be refused, and cannot block
         else:
             self._jobs.put(job)
 
@@ -59,11 +60,11 @@ class WritingThread:
 def _work_through(jobs: SimpleQueue[Callable[[], None] | None]) -> None:
     while job := jobs.get():
         job()
-        del job  # or a handle that is never closed could not be collected
+        del job  # holding it would keep an unclosed handle from being garbage collected
 
 
 class Gatherer:
-    """Collects the requests of one loop's tasks, and crosses to the thread once for them all."""
+    """Collects the requests of one loop's tasks, and hands them to the thread as one group."""
 
     def __init__(self, writer: Writer, thread: WritingThread) -> None:
         self.loop = asyncio.get_running_loop()
@@ -115,18 +116,19 @@ class Gatherer:
             for future, outcome in zip(*self._outcomes[0], strict=True):
                 if not future.done():
                     future.set_result(outcome)
-            self._outcomes.popleft()  # only now, or an interrupt would lose the rest
-        # After the tasks just woken, so that their next requests join the same group.
+            self._outcomes.popleft()  # last, so that an interrupt above loses no outcome
+        # This runs after the tasks just woken, so that their next requests join the same group.
         self.loop.call_soon(self._dispatch)
 
     def _watch(self) -> None:
-        # The timer is the later of the two, so that it never finds itself still expected.
+        # The timer fires well after `until`. Otherwise it could take itself for another timer that
+        # is still to come, and not set a new one.
         until = time.monotonic() + WATCH_SECONDS
         self.loop.call_later(2 * WATCH_SECONDS, self._make_up_for_interrupts)
         self._watched_until = until
 
     def _make_up_for_interrupts(self) -> None:
-        # In the order that a request passes through them, so that none slips by unseen.
+        # Checked in the order that a request moves through them, so that none is missed.
         if self._queued or self._committing or self._outcomes:
             if time.monotonic() >= self._watched_until:
                 self._watch()
@@ -139,7 +141,7 @@ def call_on(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> 
 
 
 class _BlockThread:
-    """The thread of one blocking `with`. It undoes the block if its task will not be back."""
+    """Runs one blocking `with` for a task, and rolls it back if the task will never finish it."""
 
     def __init__(self, is_abandoned: Callable[[], bool]) -> None:
         self.stack = ExitStack()

@@ -21,7 +21,7 @@ _WAIT_SECONDS = 2.0
 
 
 class _ForkState:
-    """Opening may go on in many threads at once, but not during a fork."""
+    """Lets many threads open files at once, but none during a fork."""
 
     def __init__(self) -> None:
         self.changed = threading.Condition()
@@ -92,7 +92,8 @@ def _in_parent() -> None:
 def _in_child() -> None:
     global _state
     inherited, _state = _state, _ForkState()
-    _inherited.append(inherited)  # unwinding its pauses could wait for threads that are gone
+    # never freed: ending its pauses could wait for the parent's threads
+    _inherited.append(inherited)
     for store, writer_was_idle in inherited.paused:
         if not store.closed:
             _disown(store, writer_was_idle)

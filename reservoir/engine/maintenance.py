@@ -20,8 +20,8 @@ from reservoir.storage.sqlite.database import BUSY_SECONDS
 log = logging.getLogger(__name__)
 
 INTERVAL_SECONDS = 1.0
-# While another process holds the write lock, the thread looks this often for a close or a fork
-# that it is holding up.
+# While the thread waits for another process's write lock, it checks this often whether it is
+# holding up a close or a fork.
 _BACKGROUND_LOCK_SECONDS = 0.25
 
 Chore = Callable[[Write], bool]
@@ -44,7 +44,8 @@ class Maintenance:
         ]
 
     def start(self, *, in_background: bool) -> None:
-        # It may be of an earlier file of this name. A process that still fails says so again.
+        # A failure on record may belong to an earlier file of this name. A process that is still
+        # failing will report it again.
         self._store.peers.forget_failure()
         try:
             self._attempt(self._store.tend_files, in_background=False)
@@ -99,9 +100,9 @@ class Maintenance:
         if not in_background:
             with self._writer.turn(BUSY_SECONDS):
                 return job()
-        # The thread never gives up, since turns go in order of arrival and its own must come.
-        # It keeps the turn while it waits for the lock: the next caller here would otherwise use
-        # up this handle's place among the processes, every time.
+        # The thread waits for the turn without a limit: turns go in order, so its own will come. It
+        # then keeps the turn while it waits for the write lock. Processes queue for that lock with
+        # one place for each handle, and a caller who got the turn would use that place up.
         while True:
             with self._writer.turn(math.inf), self._store.db.impatient(_BACKGROUND_LOCK_SECONDS):
                 while True:
@@ -109,7 +110,8 @@ class Maintenance:
                     try:
                         return job()
                     except StorageFailed as error:
-                        # One that came at once was no wait for the lock, and would only repeat.
+                        # A `storage_busy` that came at once has another cause than the lock, so
+                        # trying again would not help.
                         has_waited = time.monotonic() - started >= _BACKGROUND_LOCK_SECONDS / 2
                         if error.reason != "storage_busy" or not has_waited:
                             raise
@@ -120,8 +122,8 @@ class Maintenance:
     def _commit(self, chores: deque[Chore]) -> bool:
         """Run chores until one changes something. The last that ran is left at the front.
 
-        So an idle pass waits for the write lock once, appends get in between the chores that have
-        work, and what each writes fits a full disk's WAL.
+        An idle pass thus takes the write lock only once. In a busy one, appends get in between the
+        chores, and each commit stays small enough for a full disk's WAL.
         """
 
         def run(write: Write) -> bool:
@@ -136,7 +138,7 @@ class Maintenance:
         return more
 
     def _take_stock(self, write: Write) -> bool:
-        """Move the latches, and after a failure write something to see if storage works again."""
+        """Update the latches. After a failure, force a commit to see if storage works again."""
         write.relatch()
         write.changed = self._posture.failure is not None and not self._posture.damage()
         return False
@@ -157,5 +159,5 @@ def _keep_up(reference: weakref.ref[Maintenance], stopped: threading.Event) -> N
             log.exception("maintenance failed")
             more = False
         del maintenance
-        # While there is a lot to do, it takes at most half of the time.
+        # With more to do, rest as long as the step took, which leaves callers half of the time.
         rest_seconds = time.monotonic() - started if more else INTERVAL_SECONDS

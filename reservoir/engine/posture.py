@@ -1,13 +1,14 @@
 """The posture: whether producers are being admitted and, if not, why.
 
-It only reports, and is the first of these that applies:
+The reason is the first of these that applies:
 
     damage                 the file is corrupt, deleted or replaced; until it is opened again
     a recent refusal       until that request would fit, or 10 s pass without another
     no room at all         what the smallest event would be told
     a storage failure      until a commit succeeds
 
-Damage is the exception: it also makes every append fail.
+The posture only reports what `admission` decides. Damage is the exception: the writer asks for it
+here, and then fails every append.
 """
 
 import logging
@@ -24,7 +25,7 @@ from reservoir.storage.store import Store
 log = logging.getLogger("reservoir")
 
 _CHECK_FILES_SECONDS = 0.25
-# A full reservoir that drains slowly opens and shuts all the time. The log follows at this pace.
+# A full reservoir that drains slowly opens and shuts all the time, so it is logged only this often.
 _LOG_REOPENING_SECONDS = 30.0
 
 

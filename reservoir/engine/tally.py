@@ -26,7 +26,7 @@ class Tally:
             self._commit_seconds.observe(write.db.commit_seconds)
 
     def refused(self, error: ReservoirError) -> None:
-        """An append's caller is about to hear this."""
+        """Count an error that an append is about to raise."""
         if error.reason in self._refusals:
             self._refusals[error.reason] += 1
 

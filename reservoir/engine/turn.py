@@ -1,9 +1,9 @@
 """Group commit: callers that arrive during one sync share the next.
 
-Callers stand in a line, and the first has the turn. It commits its own requests and those of the
-callers behind it. The turn then passes through those callers, waking one after another: they do not
-fight for the GIL, and most are back in time for the next group. A lone caller waits for nothing,
-and no thread exists just for this.
+Callers stand in a line, and the first has the turn. It is the leader: it commits its own requests
+and those of the callers behind it. Those callers are then woken one after another, each by the one
+before, so that they do not fight for the GIL and most are back in time for the next group. A lone
+caller waits for nothing, and no thread exists just for this.
 
 An exception from a signal handler can arrive between any two lines here. So there is no lock that
 it could leave held: each change to the line is one atomic operation on a list, leaving can be
@@ -23,7 +23,7 @@ from reservoir.storage.sqlite.database import BUSY_SECONDS
 
 T = TypeVar("T")
 
-# How often a waiting caller looks for itself, in case the one before it failed to wake it.
+# How often a waiting caller checks the line, in case an interrupt kept it from being woken.
 _LOOK_SECONDS = 0.1
 
 
@@ -33,16 +33,16 @@ class _Ticket:
     __slots__ = ("_untaken", "bell", "has_left", "is_urgent", "outcomes", "requests", "thread")
 
     def __init__(self, requests: Sequence[Any], is_urgent: bool = False) -> None:
-        self.requests = requests  # empty if it wants the connection to itself
+        self.requests = requests  # empty if the caller wants the turn for itself
         self.outcomes: list[Any] | None = None
         self.thread = threading.get_ident()
-        self.bell: SimpleQueue[None] | None = None  # made only if it has to wait
+        self.bell: SimpleQueue[None] | None = None  # wakes the caller; made only if it has to wait
         self.is_urgent = is_urgent
         self.has_left = False
         self._untaken = {"requests": True}
 
     def take(self) -> bool:
-        """True for just one asker: the leader that commits it, or its caller giving up."""
+        """Returns True only once, so a leader never commits what its caller has given up on."""
         return self._untaken.pop("requests", False)
 
 
@@ -71,7 +71,7 @@ class GroupCommit(Generic[T]):
     def turn(
         self, wait_seconds: float = BUSY_SECONDS, *, urgent: bool = False
     ) -> Generator[None, None, None]:
-        """The writing connection to oneself, in order of arrival."""
+        """Wait in line, then hold the turn alone. `urgent` is for a close or a fork."""
         ticket = _Ticket((), urgent)
         try:
             self._wait_for_turn(ticket, wait_seconds)
@@ -83,7 +83,7 @@ class GroupCommit(Generic[T]):
             raise
 
     def is_wanted_urgently(self) -> bool:
-        """Whether whoever has the turn should stop waiting for other processes, and give it up."""
+        """Whether a close or a fork is waiting for the turn."""
         return any(ticket.is_urgent and not ticket.has_left for ticket in self._line[1:])
 
     def _wait_for_turn(self, ticket: _Ticket, wait_seconds: float) -> None:
@@ -95,7 +95,7 @@ class GroupCommit(Generic[T]):
         while (first := self._first()) is not ticket:
             if first and first.thread == ticket.thread:
                 raise nested_call()
-            # Once a leader has taken its requests, only the outcome will do, however late.
+            # If a leader has already taken the requests, they may be stored, so keep waiting.
             if time.monotonic() >= deadline and ticket.take():
                 raise StorageFailed("storage_busy", f"waited {wait_seconds:g} s for another write")
             try:
@@ -104,7 +104,7 @@ class GroupCommit(Generic[T]):
                 continue
 
     def _lead(self, leader: _Ticket) -> None:
-        # Ctrl-C interrupts the main thread, and that must not cost others their outcomes.
+        # The main thread never commits for others: Ctrl-C would leave their outcomes unknown.
         if len(self._line) == 1 or leader.thread == threading.main_thread().ident:
             leader.outcomes = self._commit(leader.requests)
             return

@@ -1,4 +1,4 @@
-"""Waiting for room or for work: woken by this process's commits, polling for those of others."""
+"""Waiting for room or for events. This handle's commits wake a waiter, which polls for others'."""
 
 import time
 from collections.abc import Callable, Iterator

@@ -9,8 +9,10 @@ The first rule that applies decides. Exactly at a limit is accepted.
     free space is unknown, and that is to refuse      disk_unknown
     the headroom is spent, or the disk is too full    storage_full
 
-A quota latches when it refuses, until usage falls to `resume_ratio` of it. The reserve latches at
-`reserve_bytes` free, until `resume_bytes` are. Unknown free space moves no latch.
+A latch keeps admission shut for a while, so that it does not open and shut with every event. A
+quota latches when it refuses, until usage falls to `resume_ratio` of it. The reserve latches when
+free space falls to `reserve_bytes`, until it is back at `resume_bytes`. While free space is
+unknown, the reserve's latch stays as it is.
 """
 
 from collections.abc import Sequence
@@ -146,7 +148,8 @@ class Allowance:
         self._bytes = ALLOWANCE_BYTES
 
     def take(self, limits: Limits, usage: Usage, rows: int, size: int) -> bool:
-        # The quotas stretch once for all transactions, or a series of them would have no bound.
+        # All transactions together may pass a quota by only one allowance. Otherwise a series of
+        # them could grow the backlog without end.
         if rows > self._rows or size > self._bytes:
             return False
         max_rows, max_bytes = limits.max_pending_rows, limits.max_pending_bytes

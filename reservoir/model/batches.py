@@ -1,4 +1,4 @@
-"""From a caller's values to rows of a known size. It runs before any lock is taken."""
+"""Turns a caller's values into a batch of rows of a known size, before any lock is taken."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence

@@ -56,7 +56,7 @@ class Event(Struct, frozen=True, gc=False):
 
 
 class Lease(NamedTuple):
-    """All that it takes to settle an event."""
+    """The two fields of a claimed event that are needed to settle it."""
 
     seq: int
     token: int

@@ -33,11 +33,11 @@ class ReservoirTime:
         return now
 
     def estimate(self) -> float:
-        """Without a look at the ledger, so another process may be slightly ahead."""
+        """The time without reading the ledger. Another process may be slightly ahead of it."""
         return self._clock.monotonic() + self._offset
 
     def stamp(self, ledger: Ledger) -> None:
-        """Call after `now` has seen this ledger."""
+        """Record the time of a commit. Call `now` with this ledger first, or time may go back."""
         ledger.wall_time, ledger.monotonic_time = self._clock.time(), self._clock.monotonic()
         ledger.time = ledger.monotonic_time + self._offset
 
@@ -47,7 +47,7 @@ def start(clock: Clock, ledger: Ledger) -> None:
 
 
 def _since_last_commit(clock: Clock, ledger: Ledger) -> float:
-    """When the clocks disagree, the smaller answer: it can delay things, but never delete early."""
+    """If the two clocks disagree, take the shorter time: that can delay, but never delete early."""
     by_wall = clock.time() - ledger.wall_time
     by_monotonic = clock.monotonic() - ledger.monotonic_time
     if by_monotonic < 0:  # rebooted

@@ -1,4 +1,4 @@
-"""What an operation is given to work with: one transaction, and the ledger as it sees it."""
+"""What an operation is given to work with: a `View` for reading, or a `Write` for writing."""
 
 from msgspec import Struct
 
@@ -30,7 +30,7 @@ class Write(View):
     changes_before: int
     # Random, so that ids stay unique where seqs repeat: across files, and after a restore.
     commit_id: int
-    disk_admitted: int = 0  # to the events admitted so far
+    disk_admitted: int = 0  # the disk space that the events admitted so far will take
     changed: bool = False
     accepted: int = 0
     duplicates: int = 0
@@ -44,7 +44,7 @@ class Write(View):
 
     @property
     def disk_is_full(self) -> bool:
-        """Whether it is living on the headroom."""
+        """Whether the disk is full now, or was and the headroom is not yet restored."""
         return bool(self.ledger.headroom_spent) or admission.disk_is_full(self.available)
 
     @property

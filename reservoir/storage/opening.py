@@ -56,7 +56,7 @@ def connect(path: Path, headroom: Headroom, options: Options) -> Database:
     with as_storage_failures():
         _look_before_opening(path, headroom, options, may_create)
         if not options.read_only:
-            headroom.match_database()  # they may have followed it when it was made read-only
+            headroom.match_database()  # the sidecars may still have a mode that it once had
         if shortage := _no_room_for_a_wal(headroom, options):
             headroom.install_standbys()
     deadline = time.monotonic() + BUSY_SECONDS
@@ -82,7 +82,8 @@ def _look_before_opening(
         raise InvalidRequest(f"{path} is a folder; name a file in it")
     if not options.read_only and path.parent.is_dir() and not os.access(path.parent, os.W_OK):
         raise StorageFailed("storage_read_only", f"the folder {path.parent} is not writable")
-    had_wal = size_of(headroom.wal) > 0  # first, since another process may be creating both
+    # Look at the WAL before the database: another process may be creating one after the other.
+    had_wal = size_of(headroom.wal) > 0
     if not path.exists():
         if not path.parent.is_dir():
             raise ReservoirError("not_found", f"the folder {path.parent} does not exist")
@@ -96,7 +97,7 @@ def _look_before_opening(
             )
         options.new_settings()  # wrong settings must leave no file behind
         headroom.discard()
-    # SQLite takes one byte for none. Headroom is made only once the file has been written.
+    # SQLite treats a file of one byte as empty. If it has headroom, it was once a whole reservoir.
     elif headroom.exists() and size_of(path) <= 1:
         raise StorageFailed("storage_corrupt", f"{path} held a reservoir, and is now empty")
 
@@ -156,7 +157,7 @@ def _no_room_for_a_wal(headroom: Headroom, options: Options) -> Shortage | None:
     if available is not None and available < 2 * WAL_BYTES:
         return Shortage.DISK
     if options.read_only and headroom.wal.exists():
-        return None  # it will make no file
+        return None  # opening will create no file, so it needs no room
     return headroom.probe(WAL_BYTES)
 
 

@@ -1,4 +1,4 @@
-"""The open file: transactions that carry the ledger, and give up headroom to drain."""
+"""The open file, and its transactions: each loads the ledger, and saves it with its commit."""
 
 import logging
 from collections.abc import Callable, Generator
@@ -30,7 +30,7 @@ Ts = TypeVarTuple("Ts")
 
 
 class Store:
-    """Any thread may `read`. The rest is for one thread at a time."""
+    """Any thread may `read` and `check_*`. The rest is for the thread that has the turn."""
 
     def __init__(self, path: Path, options: Options) -> None:
         self.path = path
@@ -41,11 +41,12 @@ class Store:
         self.read_only = options.read_only
         self.closed = False
         self.forked = False  # True in a child process that inherited this from its parent
-        self.commit_has_begun = False  # in the latest transaction, which may then be on disk
+        self.commit_has_begun = False  # if so, the latest transaction may be on disk
         self._options = options
         self._random = Random()
         self._bookmarks = Bookmarks()
-        self._cached_ledger: tuple[int, ledger.Ledger] | None = None  # by the last commit here
+        # The ledger that the last commit here saved, and SQLite's data version just after it.
+        self._cached_ledger: tuple[int, ledger.Ledger] | None = None
         try:
             with as_storage_failures():
                 self.peers.attach(writable=not self.read_only)
@@ -58,7 +59,7 @@ class Store:
                     self._validate_ledger()
         except BaseException:
             self.readers.close()
-            self.db.leave_files_on_close()  # a damaged file is evidence, and so is its WAL
+            self.db.leave_files_on_close()  # a checkpoint could make a damaged file worse
             self.db.close()
             raise
 
@@ -87,7 +88,7 @@ class Store:
     def read(self) -> Generator[View, None, None]:
         self.check_open()
         if self.read_only:
-            self.peers.attach(writable=False)  # a writer may have made the file since
+            self.peers.attach(writable=False)  # a writer may have made the peers' file by now
         bookmarks = replace(self._bookmarks)
         with self.readers.lend() as db:
             with as_storage_failures():
@@ -100,8 +101,8 @@ class Store:
     def write(self, work: Callable[[Write, *Ts], T], *args: *Ts, draining: bool) -> tuple[T, Write]:
         """Run `work` and commit it. Only SQLite's errors become `StorageFailed` here.
 
-        That error says that nothing was stored. An OSError at this point comes from a caller's
-        signal handler, and may have come just after the commit.
+        `StorageFailed` tells the caller that nothing was stored. An OSError here can only come from
+        a signal handler, perhaps just after the commit, so it is left as it is.
         """
         try:
             write = self.begin(draining=draining)
@@ -115,7 +116,7 @@ class Store:
         return result, write
 
     def drain(self, work: Callable[[Write, *Ts], T], *args: *Ts) -> tuple[T, Write]:
-        """As `write`, but run it again for as long as there is headroom to give up."""
+        """Like `write`, but on a full disk, give up headroom and try again until none is left."""
         while True:
             try:
                 return self.write(work, *args, draining=True)
@@ -132,7 +133,7 @@ class Store:
             with as_storage_failures():
                 reclaiming.make_room(self.db, self.headroom, self.path)
         self.db.begin()
-        # The version changes with any commit, by any connection.
+        # An unchanged version means that nobody has committed since, so the ledger is still right.
         if self._cached_ledger and self._cached_ledger[0] == self.db.data_version():
             stored = self._cached_ledger[1]
         else:
@@ -187,7 +188,7 @@ class Store:
             return reclaiming.give_way(self.db, self.headroom, self.path)
 
     def check_files(self) -> None:
-        """For any thread. SQLite would go on committing to a file that no restart could find."""
+        """Raise if the file was deleted or replaced. SQLite would go on committing to it."""
         with as_storage_failures():
             if self._find_inodes() != self._inodes and not self.closed:
                 detail = f"{self.path} or its -wal file was deleted or replaced while in use"
@@ -203,10 +204,11 @@ class Store:
             reclaiming.restore_headroom(self.db, self.headroom)
 
     def secure_recovered(self) -> None:
-        """Make durable what a killed process left in the WAL, before any of it is vouched for.
+        """Sync what a killed process left in the WAL, before a duplicate's receipt relies on it.
 
-        If its sync had failed, those frames can be read but will never reach the disk, and the
-        ones before them would be replayed over the checkpoint. So the WAL must start over.
+        If that process's sync failed, its last commit can be read from the page cache but will
+        never reach the disk. A checkpoint copies it into the database. The WAL must then start
+        over, or after a power cut its older commits would be replayed on top.
         """
         with as_storage_failures():
             if reclaiming.is_checkpointed(self.db):
@@ -220,7 +222,7 @@ class Store:
             self.readers.close()
             try:
                 if self.db and self.headroom.lacks_standbys():
-                    self.db.leave_files_on_close()  # the next start may find no room for another
+                    self.db.leave_files_on_close()  # the next start may have no room for a new WAL
             finally:
                 self.db.close()
 
@@ -241,7 +243,7 @@ class Store:
         self.drain(change)
 
     def _validate_ledger(self) -> None:
-        # First without the write lock: the recount is long, and other processes are appending.
+        # Recount without the write lock first: it is slow, and other processes may be appending.
         with self.read() as view:
             self._bookmarks.keys_front = keys.find_front(view)
             if ledger.recount(view.db, view.ledger) == view.ledger:

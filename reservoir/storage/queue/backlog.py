@@ -62,7 +62,10 @@ _decode_headers = msgspec.json.Decoder(dict[str, str]).decode
 
 @interrupt_safe
 def scan(view: View, query: Query, after: int) -> Generator[Iterator[EventRow], None, None]:
-    """A cursor left open would hold its connection to an old view, from which it cannot write."""
+    """The query's rows, in order of seq.
+
+    The cursors must be closed: an open one keeps its connection on an old view, unable to write.
+    """
     touched, fresh = view.db.cursor(), view.db.cursor()
     try:
         rows: Iterator[EventRow] = touched.execute(query.touched, {"after": after})
@@ -74,17 +77,21 @@ def scan(view: View, query: Query, after: int) -> Generator[Iterator[EventRow], 
         touched.close()
         fresh.close()
     except BaseException:
-        # Again, since an interrupt may have come between the two.
+        # This also covers an interrupt between the two calls above.
         touched.close(force=True)
         fresh.close(force=True)
         raise
 
 
 def _fresh(view: View, after: int, select: Callable[[SeqRange], Iterable[Any]]) -> Iterator[Any]:
-    """The fresh events. No index finds them, so the touched ones between are walked over once."""
+    """The fresh events, in order of seq.
+
+    No index finds them, so the query walks over touched events too. Each gap that it finds is
+    bookmarked, and not walked over again.
+    """
     bookmarks, at = view.bookmarks, max(after, view.ledger.fresh_seq - 1)
-    for run in bookmarks.maybe_fresh(at):
-        for row in select(run):
+    for seqs in bookmarks.maybe_fresh(at):
+        for row in select(seqs):
             if row[SEQ] != (at := at + 1):
                 bookmarks.note_touched(at - 1, row[SEQ] - 1)
                 at = row[SEQ]

@@ -27,7 +27,7 @@ WHERE token IS NOT :token
 
 @dataclass(frozen=True)
 class Settling:
-    """An ack or the like, which may be done in parts where it would not fit as a whole."""
+    """An ack, retry, dead-letter or extend. On a full disk, a large one is done in parts."""
 
     settle: Callable[[Write, SeqsByToken], int | StorageFailed]
     leases: SeqsByToken
@@ -86,7 +86,7 @@ def claim(
 def release_due(write: Write, at_least: int = 0) -> bool:
     """Make claimable the events whose lease or delay has ended. Returns whether more have."""
     if last_pages.is_on_last_pages(write):
-        return False  # claims then look at the time themselves
+        return False  # there is no room for the change, so `claim` compares the times itself
     limit = max(at_least, write.step_rows)
     ended = write.db.table(
         "seq",
@@ -121,7 +121,7 @@ def retry(write: Write, leases: SeqsByToken, delay_seconds: float, error: str | 
 
 
 def dead_letter(write: Write, leases: SeqsByToken, error: str | None) -> int | StorageFailed:
-    """A refusal is returned: raising it would give up headroom to make the dead letters fit."""
+    """Returns a full disk's refusal. If it were raised, the store would spend headroom on it."""
     if write.settings.owner is not None:
         raise InvalidRequest("nothing is dead-lettered in an outbox: retry it, or acknowledge it")
     if refusal := last_pages.refuse_dead_letters(write, _count(leases)):
@@ -140,7 +140,7 @@ def _count(leases: SeqsByToken) -> int:
 
 
 def _settle(write: Write, transition: Transition, leases: SeqsByToken, **values: object) -> int:
-    """What a claim has already settled is neither counted nor lost."""
+    """Returns how many changed. Settling an event again under the same token is no error."""
     settled = 0
     lost: set[int] = set()
     for token, seqs in leases.items():
@@ -157,7 +157,7 @@ def _settle(write: Write, transition: Transition, leases: SeqsByToken, **values:
 def _whole_commits(
     write: Write, rows: Iterable[EventRow], limit: int, max_bytes: int
 ) -> list[EventRow]:
-    """SeqRange on to the end of the commit in which a limit is reached."""
+    """An outbox is claimed in whole commits, so the last one may go past a limit."""
     taken: list[EventRow] = []
     for _, members in groupby(rows, itemgetter(COMMIT_ID)):
         commit = list(members)

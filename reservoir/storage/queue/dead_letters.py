@@ -22,7 +22,7 @@ def redrive(write: Write, seqs: Sequence[int]) -> int:
     if rows and (refusal := admission.over_quota(limits, write.ledger, rows, int(size))):
         raise refusal
     last_pages.check_redrive(write, rows)
-    write.relatch()  # while usage is still low enough to clear a latch
+    write.relatch()  # before usage rises, while it may be low enough to clear a latch
     return transitions.apply(write, transitions.REDRIVE, seqs)
 
 

@@ -36,7 +36,7 @@ def append(
         return _one_by_one(write, batches, allowance)
     first_seq = write.ledger.next_seq
     _count(write, sizes)
-    if len(rows) == len(batches) == 1:  # a lone caller has nobody to share the overhead with
+    if len(rows) == len(batches) == 1:  # a shortcut for one caller with one event
         shared = (first_seq, write.commit_id, write.wall_time, write.now)
         write.db.execute(_insert_sql(1), shared + rows[0])
         return [[Receipt(first_seq, sizes[0], False)]]
@@ -92,7 +92,7 @@ def _refusal(
 
 
 def _update_posture(write: Write, refused_sizes: list[int]) -> None:
-    """Note what has just been refused for want of room, if anything has.
+    """Tell the other handles what has just been refused for want of room, if anything has.
 
     An earlier refusal that would now fit is forgotten first, before usage can rise again.
     """
@@ -153,7 +153,10 @@ def _insert(write: Write, first_seq: int, rows: list[NewRow]) -> None:
 
 @cache
 def _insert_sql(rows: int) -> str:
-    """One statement, since each gives up the GIL. OR FAIL spares it a journal of its own."""
+    """Many rows in one statement, since each statement gives up the GIL and must win it back.
+
+    With OR FAIL, SQLite keeps no journal for undoing just this statement.
+    """
     values = ",".join(f"(?1+{offset},?2,?3,?4,?,?,?,?,?)" for offset in range(rows))
     return f"""INSERT OR FAIL INTO reservoir_events
         (seq, commit_id, accepted_at, since, size, key, content_type, headers, body)

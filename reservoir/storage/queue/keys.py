@@ -1,8 +1,9 @@
 """Idempotency keys: remembered with their events, and forgotten by age or by count.
 
-The oldest go first, but none whose event is undelivered. The sweep's front passes over those, and
-revisits them a few at a time, so that a million dead letters with keys neither hold it up nor make
-each step dearer. Whoever adds keys takes a step in proportion, so that no load can outrun it.
+The oldest keys go first, but a key is *needed*, and stays, while its event is undelivered. The
+sweep has two positions. Its *front* moves only forward, and skips needed keys. The other position
+revisits the skipped keys a few at a time. So a million dead letters with keys neither block the
+sweep nor slow each step. An append that adds keys also sweeps in proportion, so no load outruns it.
 """
 
 from collections.abc import Sequence
@@ -15,9 +16,9 @@ from reservoir.storage.queue.ledger import DELIVERED
 from reservoir.storage.queue.retention import FEW_ROWS
 from reservoir.storage.sqlite.database import as_json
 
-# Few, because each key is likely to be on a page of its own in the index.
+# A step is small, because each key is likely to be on a different page of the index.
 _STEP_KEYS = 250
-# How many a writer may look at for each that it adds: the more, the sooner it is past those needed.
+# How many old keys an append looks at for each that it adds. More than one, since some are needed.
 _LOOKS_PER_KEY = 4
 
 _NEEDED = f"""EXISTS (
@@ -72,9 +73,9 @@ def shortened_to_seconds(view: View) -> float | None:
 
 
 def find_front(view: View) -> int:
-    """Where a new handle's sweep should start, or a short life would be spent on needed keys.
+    """Where a new handle's sweep starts. From zero, a short-lived one might meet only needed keys.
 
-    This can be long, so it is for opening, without the write lock.
+    The search can be slow, so it is done once, on opening, without the write lock.
     """
     return int(view.db.value(_FIRST_NOT_NEEDED, (0, _horizon(view)))) - 1
 
@@ -92,7 +93,8 @@ def sweep(write: Write, looks: int = _STEP_KEYS) -> bool:
 def _horizon(view: View) -> int:
     """The seq at which the front stops, because the newest events still wait to be claimed.
 
-    Usually that is the first fresh one, but claims may have skipped it and gone far ahead.
+    Usually that is the first fresh event. But claims may have skipped it and gone far ahead, so it
+    is also estimated from the number of events that are waiting.
     """
     ledger = view.ledger
     return max(ledger.fresh_seq, ledger.next_seq - (ledger.pending_rows - ledger.replaying_rows))

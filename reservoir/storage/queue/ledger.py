@@ -102,7 +102,7 @@ def recount(db: Database, stored: Ledger) -> Ledger:
 
 
 def drop_stray_states(db: Database) -> None:
-    """What is left of events that were deleted by hand."""
+    """Delete the rows of state whose events somebody deleted by hand."""
     db.execute("DELETE FROM reservoir_states WHERE seq NOT IN (SELECT seq FROM reservoir_events)")
 
 

@@ -1,6 +1,7 @@
 """What age and the caps remove, in bounded steps. Each step returns whether more is due.
 
-Maintenance alone could be outrun, so whoever settles events also removes at least as many.
+Busy consumers could add delivered events and dead letters faster than maintenance removes them. So
+a call that adds some also removes at least as many, if that many are due.
 """
 
 import math
@@ -12,7 +13,7 @@ from reservoir.storage.queue.ledger import DEAD_LETTER, DELIVERED, PENDING
 from reservoir.storage.queue.transitions import Transition
 
 STEP_BYTES = 8 * MIB
-# So few are left to age out in maintenance, which spares a quiet reservoir's callers the work.
+# Up to this many rows are left for maintenance, which spares a quiet reservoir's callers the work.
 FEW_ROWS = 128
 
 _EXPIRED = "expired: it was pending for longer than the retention allows"
@@ -42,12 +43,13 @@ def prune_after_ack(write: Write, acknowledged: int) -> None:
         write.bookmarks.delivered_since = since
     budget = acknowledged + STEP_ROWS
     while budget > 0 and any(excess := _excess_delivered(write)):
-        # As many as came in usually make the room, so those are read first.
+        # Removing about as many as were just acknowledged is usually enough, so try that first.
         limit = min(budget, acknowledged + 1 if budget > STEP_ROWS else STEP_ROWS)
         seqs, _ = _oldest(write, DELIVERED, -math.inf, excess, limit)
         budget -= transitions.apply(write, transitions.PRUNE, seqs) or budget
     if any(_excess_delivered(write)):
-        # Room for one large event can cost a million tiny ones. Then it is the one to go.
+        # Making room for one large event could mean deleting a million tiny ones. Delete the events
+        # that were just acknowledged instead.
         newest = "SELECT seq FROM reservoir_states WHERE state = +? ORDER BY since DESC LIMIT +?"
         rows = write.db.table("seq", newest, (DELIVERED, acknowledged))
         transitions.apply(write, transitions.PRUNE, [seq for (seq,) in rows])
@@ -82,7 +84,7 @@ def expire_pending(write: Write) -> bool:
 
 
 def _excess_delivered(write: Write) -> tuple[int, int]:
-    """In bytes and in rows. The cap counts rows too, or empty events would have no bound."""
+    """The bytes and the rows over the cap. It counts rows too, or empty events would pile up."""
     ledger, cap = write.ledger, write.settings.retention.max_delivered_bytes
     if cap is None:
         return 0, 0
@@ -90,7 +92,7 @@ def _excess_delivered(write: Write) -> tuple[int, int]:
 
 
 def _remove_old(write: Write, state: int, removal: Transition, cutoff: float, added: int) -> float:
-    """Up to twice as many as were added, so as to catch up. Returns the oldest `since` left."""
+    """Remove up to twice as many as were added, to catch up. Returns the oldest `since` left."""
     budget, more = 2 * added, True
     while budget > 0 and more:
         seqs, more = _oldest(write, state, cutoff, limit=budget)
@@ -106,7 +108,10 @@ def _oldest(
     excess: tuple[int, int] = (0, 0),
     limit: int = STEP_ROWS,
 ) -> tuple[list[int], bool]:
-    """One step's worth of those as old as the cutoff, and of as many as make up the excess."""
+    """The oldest seqs in a state that should go in this step, and whether more should.
+
+    An event should go if it is as old as the cutoff, or while the excess is not yet made up.
+    """
     limit = min(limit, write.step_rows)
     excess_bytes, excess_rows = excess
     oldest = write.db.table(

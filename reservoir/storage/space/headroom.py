@@ -2,11 +2,11 @@
 
 Every SQLite write needs room in the WAL, and every checkpoint may need room in the database:
 
-    the WAL, kept at 3 MiB          rewritten in place by every commit
-    a spare row of 1.25 MiB         deleted, it is free pages inside the database
-    x.db-headroom-wal, 3 MiB        becomes the WAL on a cold start
-    x.db-headroom-shm, 32 KiB       likewise its index, which SQLite empties and at once refills
-    x.db-headroom, 4 MiB            given back to the filesystem a slice at a time
+    the WAL, kept at 3 MiB          every commit rewrites it in place
+    a spare row of 1.25 MiB         deleting it leaves free pages inside the database
+    x.db-headroom-wal, 3 MiB        a standby, which becomes the WAL when opening on a full disk
+    x.db-headroom-shm, 32 KiB       a standby for the WAL's index, which SQLite empties and refills
+    x.db-headroom, 4 MiB            ballast, given back to the filesystem a slice at a time
 
 The first three never pass through the filesystem's free space, so no other program can take them.
 """
@@ -65,7 +65,7 @@ class Headroom:
         return Disk(usage.free, usage.total) if usage.total else Disk(None, None)
 
     def probe(self, size: int) -> Shortage | None:
-        """Why a new file of that size cannot be made. A quota shows only to one who tries."""
+        """Try to write that much, and say why it fails. Free space does not show a disk quota."""
         if (limit := faults.file_size_limit()) is not None and limit < BALLAST_BYTES:
             return Shortage.FILE_SIZE
         try:
@@ -89,7 +89,7 @@ class Headroom:
         return None
 
     def match_database(self) -> None:
-        """Its mode or owner may have changed since these files were made."""
+        """Give the sidecars the database's mode and owner, which may have changed."""
         for path in (*self._sizes, self._files.shm, self._files.peers):
             permissions.match(self._database, path)
 
@@ -123,12 +123,15 @@ class Headroom:
             db.execute("INSERT INTO reservoir_spare VALUES (zeroblob(?))", (SPARE_BYTES,))
 
     def install_standbys(self) -> None:
-        """Call before connecting. A link never replaces a file that exists, as a rename would."""
+        """Before connecting on a full disk, make the standby files SQLite's WAL and its index.
+
+        They are linked into place, since a rename would replace a WAL that already exists.
+        """
         for standby, name in (
             (self._files.headroom_wal, self.wal),
             (self._files.headroom_shm, self._files.shm),
         ):
-            # Without it, opening goes on to `release`, and reports its own failure if need be.
+            # If this fails, opening goes on to try `release`, and then reports its own failure.
             with tolerated():
                 self._drop_used_standbys()
                 permissions.match(self._database, standby)
@@ -139,8 +142,9 @@ class Headroom:
                         error
                     ):
                         raise
-                    # On tmpfs even a link takes an inode. The WAL borrows the one of the
-                    # standby index, and then SQLite has it for an index of its own.
+                    # On tmpfs even a link takes an inode, so free one by deleting the standby
+                    # index. It is free again after the unlink below, for SQLite to make a new
+                    # index.
                     self._files.headroom_shm.unlink()
                     os.link(standby, name)
                 standby.unlink()
@@ -156,7 +160,10 @@ class Headroom:
         return True
 
     def _drop_used_standbys(self) -> None:
-        """A crash between link and unlink leaves a file two names. Its frames must not return."""
+        """Delete a standby that SQLite has used, or its old commits could be replayed one day.
+
+        That happens after a crash between the link and the unlink in `install_standbys`.
+        """
         with tolerated(FileNotFoundError):
             if self._files.headroom_shm.stat().st_nlink > 1:  # opening it would drop SQLite's locks
                 self._files.headroom_shm.unlink()

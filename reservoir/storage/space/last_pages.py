@@ -1,7 +1,8 @@
 """Who may use the last pages of a full disk, so that nothing spends what acknowledging needs.
 
-An acknowledgement frees pages, but only after a claim has taken some for its rows of state. So each
-use of a page stops at a line of its own, and the uses that free nothing stop first:
+An acknowledgement frees pages, but only after a claim has taken some for its rows of state. So as
+the free pages run out, their uses are stopped one after another, beginning with those that free
+nothing:
 
     the text of an error            is left out
     a dead letter                   is refused, and its event can still be retried
@@ -33,7 +34,7 @@ _ERROR_BYTES = 80
 
 
 def free_pages(write: Write) -> int:
-    """In the file, in its spare row, and in what the disk would let it grow by."""
+    """The pages that are free in the file, those of its spare row, and those it could grow by."""
     pages = write.db.pragma("freelist_count") + (SPARE_PAGES if has_spare(write.db) else 0)
     if (
         write.available is not None
@@ -48,12 +49,15 @@ def free_pages(write: Write) -> int:
 
 
 def room_for_states(write: Write) -> int:
-    """How many more events a claim may give a row of state. Negative if it has overdrawn."""
+    """How many more rows of state claims may add. Negative if they have added too many."""
     return (free_pages(write) - _PAGES_LEFT_BY_CLAIMS) * STATES_PER_PAGE
 
 
 def fresh_must_wait(write: Write) -> bool:
-    """Not for only a few others, or one event that always fails would hold up all the rest."""
+    """Whether claims must take only events that were tried before, which need no new row.
+
+    This needs many such events. Otherwise one that always fails would hold up all the rest.
+    """
     return (
         room_for_states(write) <= 0
         and _unsettled(write, STEP_ROWS_WHEN_FULL) == STEP_ROWS_WHEN_FULL
@@ -61,12 +65,12 @@ def fresh_must_wait(write: Write) -> bool:
 
 
 def is_on_last_pages(write: Write) -> bool:
-    """Then only the oldest few events may change state, since even a row that exists can grow."""
+    """If so, only the oldest few events may change state, since even an existing row can grow."""
     return write.disk_is_full and free_pages(write) < _PAGES_LEFT_BY_TRANSACTIONS
 
 
 def fitted_error(write: Write, error: str | None, events: int) -> str | None:
-    """As much of it as there is room to store with each of that many events."""
+    """As much of the error's text as there is room to store with each of that many events."""
     if not error or not write.disk_is_full:
         return error
     if room_for_states(write) - events < _STATES_KEPT_FOR_CLAIMS:
@@ -75,7 +79,11 @@ def fitted_error(write: Write, error: str | None, events: int) -> str | None:
 
 
 def refuse_dead_letters(write: Write, events: int) -> StorageFailed | None:
-    """A dead letter keeps its row of state, which other unsettled events will give back."""
+    """Refuse if too little room would be left for claims.
+
+    A dead letter keeps its row of state for good. The rows of other unsettled events count as room,
+    since acknowledging them frees their rows.
+    """
     if not write.disk_is_full:
         return None
     unsettled = _unsettled(write, events + _STATES_KEPT_FOR_CLAIMS)
@@ -89,7 +97,7 @@ def refuse_dead_letters(write: Write, events: int) -> StorageFailed | None:
 
 
 def check_redrive(write: Write, events: int) -> None:
-    """A pending event is in one more index than a dead letter."""
+    """Redriving takes room, because a pending event is in one more index than a dead letter."""
     if events and write.disk_is_full and room_for_states(write) < events:
         raise CapacityRefused(
             "storage_full", "redriving these would take the room that acknowledging needs"
@@ -97,15 +105,18 @@ def check_redrive(write: Write, events: int) -> None:
 
 
 def check_transaction(write: Write, free_pages_before: int) -> None:
-    """Call before it commits. Zero pages before means that there are none to protect."""
+    """Before a caller's transaction commits, refuse it if it has used up the last pages.
+
+    `free_pages_before` is zero if the disk is not full, or had no pages left to protect.
+    """
     if free_pages_before and free_pages(write) < min(
         free_pages_before, _PAGES_LEFT_BY_TRANSACTIONS
     ):
         raise StorageFailed(
             "storage_full", "this transaction would take the room that acknowledging needs"
         )
-    # SQLite uses up the file's free pages before it grows. What is left of the room would then be
-    # all on the disk, where another program can take it.
+    # SQLite uses the file's free pages before it grows the file. That would leave all of the room
+    # on the disk, where another program can take it, so move some back into the file.
     kept, db = _PAGES_LEFT_BY_TRANSACTIONS, write.db
     if free_pages_before >= kept > db.pragma("freelist_count") and not has_spare(db):
         free_within_file(db, kept)

@@ -30,7 +30,7 @@ _STEP_SECONDS = 0.005
 
 
 def make_room(db: Database, headroom: Headroom, path: Path) -> None:
-    """Before draining on a full disk: free pages in the database, and an empty WAL."""
+    """Prepare to drain a full disk: free some pages in the database, and empty the WAL."""
     db.size_limit = faults.file_size_limit()
     while True:
         _had_room(lambda: db.checkpoint(restart=True))
@@ -41,7 +41,7 @@ def make_room(db: Database, headroom: Headroom, path: Path) -> None:
 
 
 def largest_database(path: Path, available: int | None, headroom_spent: int) -> int | None:
-    """How large a commit may leave it, if room is tight.
+    """How large a commit may leave the database, or None if there is plenty of room.
 
     Pages that the file cannot take would stay in the WAL, which could then never start over.
     """
@@ -78,7 +78,7 @@ def is_checkpointed(db: Database) -> bool:
 
 
 def trim_wal(db: Database, headroom: Headroom) -> None:
-    """Only now and then: cutting it after every large commit would make each sync much dearer."""
+    """Cut the WAL back to its usual size. Doing so after every large commit would slow syncs."""
     if size_of(headroom.wal) <= WAL_BYTES or not is_checkpointed(db):
         return
     db.pragma("journal_size_limit", WAL_BYTES)
@@ -89,7 +89,7 @@ def trim_wal(db: Database, headroom: Headroom) -> None:
 
 
 def restore_headroom(db: Database, headroom: Headroom) -> None:
-    """Make it whole if there is room. Record in the ledger whether it is, and if not, why."""
+    """Rebuild the headroom if there is room. If there is not, record why in the ledger."""
     headroom.match_database()
     spent = ledger.load(db).headroom_spent
     missing = headroom.missing_bytes(db)
@@ -99,7 +99,7 @@ def restore_headroom(db: Database, headroom: Headroom) -> None:
     with db.transaction():
         if not shortage:
             _had_room(lambda: headroom.restore(db))
-        if not db.in_transaction:  # SQLite gave up on the spare row
+        if not db.in_transaction:  # SQLite rolled back, because the spare row did not fit
             db.begin()
         if shortage in admission.HIDDEN_SHORTAGES:
             spend_spare(db)
@@ -111,7 +111,7 @@ def reclaim(write: Write) -> bool:
     """Give free pages back to the filesystem. Returns whether more could go."""
     db = write.db
     if write.ledger.headroom_spent:
-        keep = SPARE_PAGES  # draining lives on these
+        keep = SPARE_PAGES  # draining needs these until the headroom is restored
     else:
         keep = 0 if write.under_pressure() else db.pragma("page_count") // 16
     if (surplus := db.pragma("freelist_count") - keep) <= 0:
@@ -123,12 +123,12 @@ def reclaim(write: Write) -> bool:
             if time.monotonic() > deadline:
                 break
     write.changed = True
-    # Not the surplus: a file whose auto_vacuum was switched off would have one for ever.
+    # Ask for another step only if this one freed something. With auto_vacuum off, none ever does.
     return bool(keep < db.pragma("freelist_count") < keep + surplus)
 
 
 def _free_pages(db: Database, path: Path) -> None:
-    """Spend the spare row, and move what lies beyond the end of the file into its place."""
+    """Delete the spare row, and move into its place the pages that the file could not grow for."""
     with db.transaction():
         if has_spare(db):
             spend_spare(db)
@@ -140,7 +140,7 @@ def _free_pages(db: Database, path: Path) -> None:
 
 
 def _release(db: Database, headroom: Headroom) -> bool:
-    """Giving up other files does not let this one pass a limit on its size."""
+    """Give up some headroom, unless the trouble is a limit on file size, which that cannot cure."""
     return db.shortage is not Shortage.FILE_SIZE and headroom.release()
 
 

@@ -80,14 +80,14 @@ class Rows(Iterator[tuple[Any, ...]]):
 
 
 class CallersSql:
-    """One connection's authorizer. It objects only while a caller's statement is running."""
+    """Runs callers' statements on one connection, and is SQLite's authorizer while they run."""
 
     def __init__(self) -> None:
         self._watching = False
         self._defined_tables = False
 
     def stand_down(self) -> None:
-        """An interrupt may have kept `execute` from doing so."""
+        """Stop checking statements, in case an interrupt kept `execute` from doing so."""
         self._watching = False
 
     def check_foreign_keys(self, db: apsw.Connection) -> None:

@@ -45,7 +45,7 @@ class Database(apsw.Connection):
         self.wait_for_locks(BUSY_SECONDS)
         self.commit_seconds = 0.0
         self.size_limit = faults.file_size_limit()
-        self.shortage: Shortage | None = None  # one that was met, and is not in the ledger yet
+        self.shortage: Shortage | None = None  # met by a write, and not yet noted in the ledger
         self._max_pages: int | None = _MAX_PAGES
         self._wal_pages = 0
         self._next_restart = 0.0
@@ -84,7 +84,10 @@ class Database(apsw.Connection):
         return self.row(sql, params)[0]
 
     def table(self, columns: str, source: str, params: Any = None) -> list[list[Any]]:
-        """Many rows in one step: each gives up the GIL, which a busy loop is slow to return."""
+        """Fetch many rows as one JSON value.
+
+        Each row that SQLite returns gives up the GIL, which a busy event loop is slow to give back.
+        """
         sql = f"SELECT json_group_array(json_array({columns})) FROM ({source})"
         rows: list[list[Any]] = msgspec.json.decode(self.value(sql, params))
         return rows
@@ -94,7 +97,7 @@ class Database(apsw.Connection):
         self.limit_growth(None)
 
     def limit_growth(self, max_bytes: int | None) -> None:
-        """What would grow the database past that, or its size limit, fails as on a full disk."""
+        """Make writes fail as on a full disk if they would pass that size, or RLIMIT_FSIZE."""
         if self.size_limit is not None and (max_bytes is None or max_bytes > self.size_limit):
             max_bytes = max(self.size_limit, PAGE_BYTES)
         max_pages = _MAX_PAGES if max_bytes is None else max_bytes // PAGE_BYTES
@@ -104,20 +107,20 @@ class Database(apsw.Connection):
             self._max_pages = max_pages
 
     def commit(self) -> int:
-        """Returns the `data_version` of what was committed."""
+        """Commit, and so sync the WAL. Returns the `data_version` of what was committed."""
         started = time.perf_counter()
         try:
             self.execute("COMMIT")
         except apsw.Error as error:
             raise faults.commit_failure(error, self._shortage_behind(error)) from error
         self.commit_seconds = time.perf_counter() - started
-        version = self.data_version()  # now, since a checkpoint takes in what others commit next
+        version = self.data_version()  # before a checkpoint, which may see others' later commits
         if self._wal_pages >= CHECKPOINT_PAGES:
             self._checkpoint_after_commit()
         return version
 
     def failure(self, error: apsw.Error) -> StorageFailed:
-        """Call before anything else is run, while the system's errno is still that error's."""
+        """Translate an error. Call it at once, since another statement would overwrite errno."""
         return faults.failure(error, self._shortage_behind(error))
 
     def rollback(self) -> None:
@@ -160,7 +163,7 @@ class Database(apsw.Connection):
         self.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
 
     def _take_write_lock(self) -> None:
-        """In turn with other processes. SQLite's own waiting favours whoever wrote last."""
+        """Queue for it with other processes, since SQLite's own wait favours the last writer."""
         deadline = time.monotonic() + self._busy_ms / 1000
         try:
             self.set_busy_timeout(0)
@@ -185,7 +188,7 @@ class Database(apsw.Connection):
         if isinstance(error, apsw.IOError):
             shortage = faults.SHORTAGE_BY_ERRNO.get(self.system_errno)
         elif isinstance(error, apsw.FullError) and self.size_limit is not None:
-            with faults.tolerated():  # the nearer of the two is to blame
+            with faults.tolerated():  # blame the size limit if it is nearer than a full disk
                 to_limit = self.size_limit - Path(self.filename).stat().st_size
                 if to_limit < shutil.disk_usage(self.filename).free:
                     shortage = Shortage.FILE_SIZE

@@ -1,4 +1,4 @@
-"""SQLite's and the system's errors, as reasons."""
+"""Translates SQLite's and the system's errors into `StorageFailed`, with the right reason."""
 
 import errno
 import resource
@@ -78,7 +78,7 @@ def as_storage_failures() -> Iterator[None]:
 
 @contextmanager
 def tolerated(kind: type[OSError] = OSError) -> Iterator[None]:
-    """Like `suppress`, but only for the system's errors."""
+    """Like `suppress`, but an error that a signal handler raised still gets through."""
     try:
         yield
     except kind as error:
@@ -88,10 +88,11 @@ def tolerated(kind: type[OSError] = OSError) -> Iterator[None]:
 
 def is_from_signal_handler(error: OSError) -> bool:
     """Whether a signal handler raised it, in the middle of whatever was running here."""
-    # The system gives an errno, but a sandbox that forbids a call may not.
+    # The system's own errors have an errno, except where a sandbox forbids a call.
     if error.errno is None and not isinstance(error, PermissionError):
         return True
-    # A handler may give an errno too. It is known by its argument: the frame that it interrupted.
+    # A handler's error may have an errno too. But Python passes a handler the frame that it
+    # interrupted, so look in the traceback for a function that holds its caller's frame.
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
     for outer, inner in pairwise(frames):
         for value in inner.f_locals.values():

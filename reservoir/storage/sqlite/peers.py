@@ -30,7 +30,7 @@ _TIME, _FAILURE, _REFUSAL, _PLACE = Struct("d"), Struct("dQ"), Struct("dQQ"), St
 _ANYONE_WAITS_AT, _MAINTAINED_AT, _FAILURE_AT, _REFUSAL_AT, _PLACES_AT = 0, 8, 16, 32, 2048
 _PLACES = 128
 
-# Handing the lock over is dear, so a process may go again until another has waited this long.
+# Handing the lock over is slow, so a process may take it again until another has waited this long.
 _OVERTAKING_SECONDS = 0.01
 # A place is lost unless it is renewed this often, so a killed process holds nobody up.
 _PLACE_SECONDS = 0.1
@@ -49,7 +49,7 @@ class Peers:
         self._waiting_since = self._place_kept_until = 0.0
 
     def attach(self, *, writable: bool) -> None:
-        """Share from now on, if that is possible. Repeat it, since the file may be replaced."""
+        """Start sharing, if that is possible. It is called again in case the file is replaced."""
         with suppress(StorageFailed), as_storage_failures():
             if self._path.exists() and self._path.stat().st_ino == self._inode:
                 return
@@ -69,7 +69,7 @@ class Peers:
         return not any(since < before for since in self._waiting(now).values())
 
     def wait_for_lock(self) -> None:
-        """Take or renew a place in the line, and sleep a moment. It outlasts a short absence."""
+        """Take or renew a place in the line, and sleep a moment."""
         now = time.monotonic()
         if now >= self._place_kept_until:
             self._waiting_since = now
@@ -114,7 +114,7 @@ class Peers:
 
     def seconds_since_maintenance(self, now: float) -> float | None:
         at: float = _TIME.unpack_from(self._memory, _MAINTAINED_AT)[0]
-        # One from the future was left by an earlier database of this name.
+        # A time in the future was left by an earlier database of this name.
         return max(now - at, 0.0) if 0 < at < now + RECENT_SECONDS else None
 
     def note_maintenance(self, now: float) -> None:
@@ -158,6 +158,6 @@ def _mapped(path: Path, database: Path, writable: bool) -> tuple[mmap.mmap, int]
 
 
 def _is_whole(descriptor: int) -> bool:
-    """A copy may have a hole for zeros. On a full disk, touching that would kill the process."""
+    """A copied file may be sparse. On a full disk, writing to a hole through mmap is a SIGBUS."""
     found = os.fstat(descriptor)
     return found.st_size >= _BYTES and found.st_blocks > 0

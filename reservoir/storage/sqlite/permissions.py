@@ -21,8 +21,8 @@ def open_like(database: Path, path: Path, flags: int) -> int:
 def match(database: Path, path: Path) -> None:
     """Give `path` the database's mode, group and owner, as far as this user and filesystem may.
 
-    By name, since closing a descriptor would drop SQLite's locks on that file. A link is left
-    alone: in another user's folder, it could lead root anywhere.
+    It works by name, since closing a descriptor would drop SQLite's locks on that file. A link is
+    left alone: whoever planted it could otherwise have root change any file.
     """
     with tolerated():
         wanted, found = database.stat(), path.lstat()

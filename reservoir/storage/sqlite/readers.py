@@ -1,7 +1,8 @@
-"""Connections for looking, so that a look never waits for a write, nor a write for a look.
+"""A pool of connections for reading, so that reads and writes never wait for each other.
 
-There is no lock here for an interrupt to leave held. Each side changes its own state first and then
-reads the other's, so of a loan and a pause (or a return and a close), at least one sees the other.
+There is no lock here, since an interrupt could leave one held. Instead, a borrower records its loan
+and then checks for a pause, while a pause sets its flag and then checks for loans. So if they race,
+at least one sees the other. A returning loan and a close do the same.
 """
 
 import threading
@@ -44,13 +45,13 @@ class Readers:
             raise
 
     def close(self) -> None:
-        """Those on loan are closed as they come back."""
+        """Connections that are on loan are closed when they come back."""
         self._closed = True
         self._close_idle(keep=0)
 
     @contextmanager
     def paused(self, wait_seconds: float) -> Iterator[None]:
-        """Lend nothing, having waited for what other threads have on loan."""
+        """For a fork: stop lending, and wait for other threads to return their connections."""
         deadline, this_thread = time.monotonic() + wait_seconds, {threading.get_ident()}
         try:
             self._paused = True
@@ -71,7 +72,8 @@ class Readers:
         self._loans.add(loan)
         while self._paused:
             self._loans.discard(loan)
-            # The pause is waiting for this thread's earlier loan, so it must not wait in turn.
+            # If this thread has an earlier loan, the pause is waiting for it. Waiting here too
+            # would be a deadlock.
             holds_another = loan.thread in self._borrowers()
             time.sleep(_POLL_SECONDS)
             self._loans.add(loan)
@@ -84,7 +86,7 @@ class Readers:
                 loan.db = self._idle.pop()
             except IndexError:
                 loan.db = Database(self._path)
-                # Whether the files may go is for the store's own connection to decide.
+                # Only the store's own connection decides whether the WAL is deleted on closing.
                 loan.db.leave_files_on_close()
                 loan.db.prepare_to_read()
             loan.db.execute("BEGIN")
@@ -95,7 +97,7 @@ class Readers:
         if loan not in self._loans:
             return
         with as_storage_failures():
-            # One that never began its transaction may be only half prepared.
+            # A connection with no transaction was interrupted while being set up, so it is dropped.
             if (db := loan.db) is not None and db.in_transaction:
                 db.rollback()
                 loan.db = None
