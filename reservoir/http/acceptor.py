@@ -125,11 +125,11 @@ class Acceptor:
                 cause,
             )
         now = self._loop.time()
-        spare = [connection for connection in self._sockets if connection.spare_at() <= now]
+        closable = [connection for connection in self._sockets if connection.closable_at() <= now]
         wanted = math.ceil(len(self._sockets) * _SHARE_CLOSED_AT_ONCE)
-        for connection in heapq.nsmallest(wanted, spare, key=Connection.spare_at):
+        for connection in heapq.nsmallest(wanted, closable, key=Connection.closable_at):
             self._hang_up(connection)
-        self.crowded = not spare
+        self.crowded = not closable
         for listener in self._listeners:
             self._loop.remove_reader(listener.fileno())
         self._pause = self._loop.call_later(_PAUSE_SECONDS, self._watch)

@@ -6,9 +6,9 @@ from prometheus_client import CollectorRegistry
 from reservoir.api.asynchronous import AsyncReservoir
 from reservoir.http.gate import Gate
 from reservoir.http.routes import dashboard, openapi
-from reservoir.http.routes.consume import Claims
-from reservoir.http.routes.ingest import Ingress
-from reservoir.http.routes.operate import Operations
+from reservoir.http.routes.consume import ConsumeRoutes
+from reservoir.http.routes.ingest import IngestRoutes
+from reservoir.http.routes.operate import OperateRoutes
 from reservoir.http.settings import HttpSettings
 from reservoir.metrics import ReservoirCollector
 
@@ -29,8 +29,8 @@ def create_app(
     gate = Gate(settings)
     registry.register(gate.collector("reservoir"))
     api = [
-        *Ingress(buffer, gate.settings).routes(),
-        *Claims(buffer, gate).routes(),
-        *Operations(buffer, registry).routes(),
+        *IngestRoutes(buffer, gate.settings).routes(),
+        *ConsumeRoutes(buffer, gate).routes(),
+        *OperateRoutes(buffer, registry).routes(),
     ]
     return gate.app([*api, openapi.route(api), *dashboard.routes()])

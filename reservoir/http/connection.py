@@ -28,7 +28,7 @@ _IDLE_SECONDS = 0.25
 _STALLED_SECONDS = 1.0
 
 
-class Owner(Protocol):
+class SharedState(Protocol):
     """What the connections of one server share."""
 
     settings: HttpSettings
@@ -44,22 +44,22 @@ def should_not_wait(request: web.BaseRequest) -> bool:
     """Whether the client may be gone, or its place is wanted: a long poll should end."""
     http = request.protocol
     return request.transport is None or (
-        isinstance(http, _Http) and (http.input_ended or http.owner.crowded)
+        isinstance(http, _HttpProtocol) and (http.input_ended or http.shared.crowded)
     )
 
 
 class Connection(asyncio.BufferedProtocol):
     """Reads in small pieces, and hangs up on a client that does not read its reply."""
 
-    def __init__(self, server: web.Server, owner: Owner) -> None:
-        self._http = _Http(server, owner)
-        self._owner = owner
-        self._scratch = owner.scratch
+    def __init__(self, server: web.Server, shared: SharedState) -> None:
+        self._http = _HttpProtocol(server, shared)
+        self._shared = shared
+        self._scratch = shared.scratch
         self._unread_timer: asyncio.TimerHandle | None = None
         # aiohttp drops its own when it begins to close, which a client can drag out.
         self.transport: asyncio.Transport | None = None
 
-    def spare_at(self) -> float:
+    def closable_at(self) -> float:
         """The loop's time from which closing it would cost its client no answer."""
         http = self._http
         uploading = not http.body.is_eof()
@@ -74,7 +74,7 @@ class Connection(asyncio.BufferedProtocol):
         self._http.connection_made(transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._owner.forget(self)
+        self._shared.forget(self)
         self._http.connection_lost(exc)
 
     def get_buffer(self, sizehint: int) -> memoryview:
@@ -92,7 +92,7 @@ class Connection(asyncio.BufferedProtocol):
         self._http.pause_writing()
         if self.transport is not None:
             self._unread_timer = asyncio.get_running_loop().call_later(
-                self._owner.settings.read_timeout_seconds, self.transport.abort
+                self._shared.settings.read_timeout_seconds, self.transport.abort
             )
 
     def resume_writing(self) -> None:
@@ -102,21 +102,21 @@ class Connection(asyncio.BufferedProtocol):
             self._unread_timer = None
 
 
-class _Http(web.RequestHandler):
-    __slots__ = ("_answered", "_headers_timer", "body", "input_ended", "kept_up_until", "owner")
+class _HttpProtocol(web.RequestHandler):
+    __slots__ = ("_answered", "_headers_timer", "body", "input_ended", "kept_up_until", "shared")
 
-    def __init__(self, server: web.Server, owner: Owner) -> None:
+    def __init__(self, server: web.Server, shared: SharedState) -> None:
         super().__init__(
             server,
             loop=asyncio.get_running_loop(),
-            keepalive_timeout=owner.settings.keep_alive_seconds,
+            keepalive_timeout=shared.settings.keep_alive_seconds,
             access_log=None,  # type: ignore[arg-type]
             auto_decompress=False,
             # aiohttp stops reading past twice this, which is after one full read.
             read_bufsize=READ_BYTES // 4,
             max_headers=_MAX_HEADERS,
         )
-        self.owner = owner
+        self.shared = shared
         self.body: StreamReader = EMPTY_PAYLOAD  # of the newest request
         self.input_ended = False
         self.kept_up_until = self._loop.time()
@@ -170,7 +170,7 @@ class _Http(web.RequestHandler):
     ) -> Coroutine[Any, Any, tuple[web.StreamResponse, bool]]:
         self._answered += 1
         self.kept_up_until = self._loop.time()
-        if self.owner.crowded or (
+        if self.shared.crowded or (
             self.input_ended and (not self.unanswered or request.content.exception())
         ):
             resp.force_close()
@@ -200,7 +200,7 @@ class _Http(web.RequestHandler):
         return sum(not isinstance(message, RawRequestMessage) for message, _ in self._messages)
 
     def _time_headers(self) -> None:
-        timeout_seconds = self.owner.settings.read_timeout_seconds
+        timeout_seconds = self.shared.settings.read_timeout_seconds
         self._headers_timer = self._loop.call_later(timeout_seconds, self.force_close)
 
     def _stop_timing_headers(self) -> None:

@@ -14,8 +14,7 @@ from aiohttp.typedefs import Handler
 from prometheus_client.registry import Collector
 
 from reservoir.http.body import BodyLimit, BodyReader
-from reservoir.http.denials import DenialCollector, Denials, Denied
-from reservoir.http.guard import Guard, Role
+from reservoir.http.guard import DenialCollector, Denied, Guard, Role
 from reservoir.http.replies import problem_reply
 from reservoir.http.settings import HttpSettings
 from reservoir.model.errors import InvalidRequest, ReservoirClosed, ReservoirError
@@ -57,7 +56,6 @@ class Gate:
         self.settings = settings = settings or HttpSettings()
         self.closing = False
         self._guard = Guard(settings)
-        self._denials = Denials()
         self._roles: set[Role] = set()
         self._uploads = BodyReader(settings.max_in_flight_bytes, settings.read_timeout_seconds)
         self._small = BodyReader(_SMALL_BODIES_IN_FLIGHT_BYTES, settings.read_timeout_seconds)
@@ -85,12 +83,13 @@ class Gate:
 
     def collector(self, prefix: str) -> Collector:
         """For a Prometheus registry: `PREFIX_http_denied_total`, by cause."""
-        return DenialCollector(self._denials, prefix)
+        return DenialCollector(self._guard, prefix)
 
     def _guarded(self, route: Route) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:
             limit = route._body_limit()
             reader, limit = (self._uploads, limit) if limit else (self._small, _SMALL_BODY)
+            body = None
             try:
                 if self.closing:
                     raise ReservoirClosed("the server is shutting down")
@@ -98,26 +97,21 @@ class Gate:
                 body = reader.read_if_arrived(request, limit)
                 if body is None:
                     body = await reader.read(request, limit)
-            except ReservoirError as error:
-                route._refused(error)
-                self._count_if_denied(route, request, error)
-                return _refusal(request, error)
-            try:
                 if verifier and (problem := verifier.problem_with(request.headers, body)):
                     raise Denied("wrong_signature", problem)
                 return await route.handler(request, body)
             except ReservoirError as error:
-                self._count_if_denied(route, request, error)
-                return problem_reply(error)
+                if body is None:
+                    route._refused(error)
+                if isinstance(error, Denied):
+                    # Log the route's path: the request's is a stranger's text and may hold a token.
+                    self._guard.report(error, f"{route.method} {route.path}", request.remote)
+                return _refusal(request, error)
             finally:
-                reader.release(body)
+                if body is not None:
+                    reader.release(body)
 
         return handle
-
-    def _count_if_denied(self, route: Route, request: web.Request, error: ReservoirError) -> None:
-        if isinstance(error, Denied):
-            # The route's own path: the request's is a stranger's text, and may hold a token.
-            self._denials.add(error, f"{route.method} {route.path}", request.remote)
 
     async def _warn_of_open_routes(self, _: web.Application) -> None:
         if self._guard.local_only and self._open_roles():

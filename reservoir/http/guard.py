@@ -1,30 +1,47 @@
-"""Decides who may use a route: by bearer token, by signature, or by being a local program."""
+"""Decides who may use a route: by bearer token, by signature, or by being a local program.
+
+Denied requests are counted and logged, so that a wrong secret does not go unnoticed.
+"""
 
 import hmac
 import ipaddress
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
-from typing import Literal
+from typing import Literal, get_args
 
 from aiohttp import HttpVersion11, web
+from prometheus_client.core import CounterMetricFamily, Metric
+from prometheus_client.registry import Collector
 
-from reservoir.http.denials import Cause, Denied
 from reservoir.http.header_rules import FROM_A_PROXY
 from reservoir.http.settings import HttpSettings
+from reservoir.model.errors import ReservoirError
 from reservoir.senders.signatures import Verifier, verifiers
+from reservoir.throttle import Throttle
+
+log = logging.getLogger("reservoir.http")
 
 Role = Literal["ingest", "consume", "operate"]
+Cause = Literal["no_credentials", "wrong_token", "wrong_signature", "role", "proxy", "web_page"]
+
+
+class Denied(ReservoirError):
+    """A 401 or a 403. The detail is logged, so it must never quote a token or a signature."""
+
+    def __init__(self, cause: Cause, detail: str) -> None:
+        unknown = cause in ("no_credentials", "wrong_token", "wrong_signature")
+        super().__init__("unauthorized" if unknown else "forbidden", detail)
+        self.cause = cause
 
 
 class Guard:
     def __init__(self, settings: HttpSettings) -> None:
         access = settings.access
-        named: dict[Role, str | None] = {
-            "ingest": access.ingest_token,
-            "consume": access.consume_token,
-            "operate": access.operate_token,
-        }
-        self._tokens = {role: token for role, token in named.items() if token}
+        self.denials: dict[Cause, int] = dict.fromkeys(get_args(Cause), 0)
+        self._throttle = Throttle(every_seconds=60)
+        tokens = {role: getattr(access, f"{role}_token") for role in get_args(Role)}
+        self._tokens: dict[Role, str] = {role: token for role, token in tokens.items() if token}
         self._verifiers = verifiers(settings.github_secret, settings.webhook_secret)
         self._hosts = {"localhost", *(host.lower().rstrip(".") for host in access.allowed_hosts)}
 
@@ -62,6 +79,16 @@ class Guard:
         cause: Cause = "role" if held else "wrong_token" if scheme else "no_credentials"
         raise Denied(cause, f"this route needs {need}")
 
+    def report(self, denied: Denied, route: str, client: str | None) -> None:
+        cause = denied.cause
+        self.denials[cause] += 1
+        # Each cause is throttled by itself, so that a scanner cannot hide a sender's wrong secret.
+        if self._throttle.allows(cause):
+            log.warning(
+                "denied %s from %s: %.300s (%s, %d so far; logged at most once a minute)",
+                *(route, client, denied.detail, cause, self.denials[cause]),
+            )
+
     def _refuse_web_pages(self, headers: Mapping[str, str]) -> None:
         # A page that points its own name at this machine (DNS rebinding) is its own origin.
         # Only the name gives it away.
@@ -77,6 +104,21 @@ class Guard:
             raise Denied(
                 "web_page", f"Origin {origin!r} is another site, and this route has no token"
             )
+
+
+class DenialCollector(Collector):
+    def __init__(self, guard: Guard, prefix: str) -> None:
+        self._guard = guard
+        self._name = f"{prefix}_http_denied"
+
+    def collect(self) -> Iterator[Metric]:
+        help = "Requests that this server answered with 401 or 403."
+        counter = CounterMetricFamily(self._name, help, labels=["cause"])
+        for cause, count in self._guard.denials.items():
+            counter.add_metric([cause], count)
+        yield counter
+
+    describe = collect
 
 
 def _refuse_proxies(request: web.Request) -> None:

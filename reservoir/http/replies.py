@@ -5,7 +5,9 @@ from http import HTTPStatus
 
 import msgspec
 from aiohttp import web
+from msgspec import UNSET
 
+from reservoir.http.schemas import Problem
 from reservoir.model.errors import LeaseLost, ReservoirError
 
 # A refusal is cheap and room can return at any moment, so there is no call to wait longer.
@@ -21,27 +23,23 @@ def json_reply(value: object, status: int = 200) -> web.Response:
 
 def problem_reply(error: ReservoirError, **extra: object) -> web.Response:
     """The error as `application/problem+json`, with any `extra` members."""
-    problem: dict[str, object] = {
-        "title": HTTPStatus(error.status).phrase,
-        "status": error.status,
-        "reason": error.reason,
-        "detail": error.detail,
-        "accepted": None if error.reason == "outcome_unknown" else False,
-        "retryable": error.retryable,
-        "action": error.action,
-    }
-    if error.limit is not None:
-        problem["limit"] = error.limit
-    if error.used is not None:
-        problem["used"] = error.used
-    if isinstance(error, LeaseLost):
-        problem["seqs"] = error.seqs
-
+    problem = Problem(
+        title=HTTPStatus(error.status).phrase,
+        status=error.status,
+        reason=error.reason,
+        detail=error.detail,
+        accepted=None if error.reason == "outcome_unknown" else False,
+        retryable=error.retryable,
+        action=error.action,
+        limit=UNSET if error.limit is None else error.limit,
+        used=UNSET if error.used is None else error.used,
+        seqs=error.seqs if isinstance(error, LeaseLost) else UNSET,
+    )
     headers = {"Content-Type": "application/problem+json", "X-Content-Type-Options": "nosniff"}
     if error.status == HTTPStatus.SERVICE_UNAVAILABLE:
         headers["Retry-After"] = _RETRY_AFTER_SECONDS
     elif error.status == HTTPStatus.UNAUTHORIZED:
         headers["WWW-Authenticate"] = "Bearer"
     # Not msgspec: a detail may quote a header, whose stray bytes arrive as lone surrogates.
-    body = json.dumps(problem | extra, separators=(",", ":")).encode()
+    body = json.dumps(msgspec.to_builtins(problem) | extra, separators=(",", ":")).encode()
     return web.Response(body=body, status=error.status, headers=headers)

@@ -1,6 +1,7 @@
 """What requests and replies hold. The OpenAPI schemas are made from these."""
 
 import codecs
+from operator import attrgetter
 from typing import Annotated, Literal, Self, TypeVar
 
 import msgspec
@@ -20,21 +21,21 @@ _YEAR_SECONDS = 365 * 86400
 
 Positive = Annotated[int, Meta(ge=1, le=MAX_INTEGER)]
 Seqs = Annotated[list[Positive], Meta(max_length=10_000)]
-Limit = Annotated[Positive, Meta(description=f"A reply holds at most {MAX_REPLY_EVENTS} events.")]
+HowMany = Annotated[Positive, Meta(description=f"A reply holds at most {MAX_REPLY_EVENTS} events.")]
 LeaseSeconds = Annotated[float, Meta(gt=0, le=_YEAR_SECONDS)]
 
 
-class _Request(Struct, forbid_unknown_fields=True):
+class _ClientInput(Struct, forbid_unknown_fields=True):
     """Unknown fields are errors: an ack with `seqs` misspelt would settle the whole claim."""
 
 
-class ClaimRequest(_Request):
-    limit: Limit = 1
+class ClaimRequest(_ClientInput):
+    limit: HowMany = 1
     lease_seconds: LeaseSeconds = 30
     wait_seconds: Annotated[float, Meta(ge=0, le=3600)] = 0
 
 
-class AckRequest(_Request):
+class AckRequest(_ClientInput):
     # Not nullable: many clients write an empty list as null, and absent means everything.
     seqs: Annotated[Seqs, Meta(description="Absent: the whole claim.")] | UnsetType = UNSET
 
@@ -51,7 +52,7 @@ class ExtendRequest(AckRequest):
     lease_seconds: LeaseSeconds = 30
 
 
-class Selection(_Request):
+class Selection(_ClientInput):
     """Either `seqs`, or `all` set to true."""
 
     seqs: Seqs | None = None
@@ -62,10 +63,10 @@ class Selection(_Request):
             raise ValueError('send either {"seqs": [...]} or {"all": true}')
 
 
-class EventsQuery(_Request):
+class EventsQuery(_ClientInput):
     state: State | UnsetType = UNSET
     after: Annotated[int, Meta(ge=0, le=MAX_INTEGER)] = 0
-    limit: Limit = 100
+    limit: HowMany = 100
 
 
 class Accepted(Struct):
@@ -98,23 +99,15 @@ class StoredEvent(Struct):
 
     @classmethod
     def of(cls, event: Event) -> Self:
-        stored = cls(
-            seq=event.seq,
-            id=event.id,
-            state=event.state,
-            attempts=event.attempts,
-            accepted_at=event.accepted_at,
-            size=event.size,
-            error=event.error,
-            content_type=event.content_type,
-            key=event.key,
-            headers=dict(event.headers),
-        )
+        stored = cls(*_copied_fields(event))
         try:
             stored.body = event.body.decode()
         except UnicodeDecodeError:
             stored.body_base64 = event.body
         return stored
+
+
+_copied_fields = attrgetter(*(name for name in StoredEvent.__struct_fields__ if "body" not in name))
 
 
 class Claim(Struct):
@@ -164,10 +157,10 @@ class Problem(Struct):
     seqs: list[int] | UnsetType = UNSET
 
 
-R = TypeVar("R", bound=_Request)
+Input = TypeVar("Input", bound=_ClientInput)
 
 
-def parse_body(body: bytes, shape: type[R]) -> R:
+def parse_body(body: bytes, shape: type[Input]) -> Input:
     """Read as JSON whatever its content type, since `curl -d` calls everything a form."""
     body = body.removeprefix(codecs.BOM_UTF8).strip() or b"{}"
     if problem := problem_with(body):
@@ -178,7 +171,7 @@ def parse_body(body: bytes, shape: type[R]) -> R:
         raise InvalidRequest(f"in the body: {error}") from None
 
 
-def parse_query(request: web.Request, shape: type[R]) -> R:
+def parse_query(request: web.Request, shape: type[Input]) -> Input:
     query = {name: value for name, value in request.query.items() if value}
     try:
         return msgspec.convert(query, shape, strict=False)

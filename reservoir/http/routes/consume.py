@@ -1,6 +1,6 @@
 """The consumers' routes: claim events, then settle them."""
 
-import asyncio
+import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -15,7 +15,7 @@ from reservoir.http.gate import Gate, Route
 from reservoir.http.replies import json_reply
 from reservoir.http.schemas import Claim, Count, StoredEvent, parse_body
 from reservoir.model.errors import LeaseLost
-from reservoir.model.events import Event, Lease
+from reservoir.model.events import Lease
 
 # A waiting claim is never cancelled, which could lease events to nobody. It waits in slices, and
 # between them notices that its client has gone or that the server is stopping.
@@ -23,7 +23,7 @@ _WAIT_SLICE_SECONDS = 0.25
 _MAX_REMEMBERED_CLAIMS = 10_000
 
 
-class Claims:
+class ConsumeRoutes:
     def __init__(self, buffer: AsyncReservoir, gate: Gate) -> None:
         self._buffer = buffer
         self._gate = gate
@@ -40,13 +40,21 @@ class Claims:
 
     async def _claim(self, request: web.Request, body: bytes) -> web.Response:
         asked = parse_body(body, schemas.ClaimRequest)
-        events = await self._take(asked, wait_seconds=0)
+        claim = partial(
+            self._buffer.claim,
+            min(asked.limit, schemas.MAX_REPLY_EVENTS),
+            lease_seconds=asked.lease_seconds,
+            max_bytes=schemas.MAX_REPLY_BYTES,
+        )
+        events = await claim()
         gone = request.transport is None
-        if asked.wait_seconds and not events:
-            events = await self._wait_for_events(request, asked)
-            # A client that left and one that only finished sending look the same. The second is
-            # given what was due when it asked; after a wait, the first is far likelier.
-            gone = should_not_wait(request)
+        deadline = time.monotonic() + asked.wait_seconds
+        while not events and (left_seconds := deadline - time.monotonic()) > 0:
+            events = await claim(wait_seconds=min(left_seconds, _WAIT_SLICE_SECONDS))
+            # A client that left looks the same as one that only shut its sending side. Both get
+            # the events that were due at once, but after a wait the client has most likely left.
+            if (gone := should_not_wait(request)) or self._gate.closing:
+                break
         if events and gone:
             await self._buffer.retry(events)
             events = []
@@ -55,25 +63,6 @@ class Claims:
         assert events[0].token is not None
         token = claim_tokens.pack(events[0].token, (event.seq for event in events))
         return json_reply(Claim(token, [StoredEvent.of(event) for event in events]))
-
-    async def _wait_for_events(
-        self, request: web.Request, asked: schemas.ClaimRequest
-    ) -> list[Event]:
-        loop = asyncio.get_running_loop()
-        deadline = loop.time() + asked.wait_seconds
-        while True:
-            left_seconds = max(deadline - loop.time(), 0)
-            events = await self._take(asked, wait_seconds=min(left_seconds, _WAIT_SLICE_SECONDS))
-            if events or loop.time() >= deadline or self._gate.closing or should_not_wait(request):
-                return events
-
-    async def _take(self, asked: schemas.ClaimRequest, *, wait_seconds: float) -> list[Event]:
-        return await self._buffer.claim(
-            min(asked.limit, schemas.MAX_REPLY_EVENTS),
-            lease_seconds=asked.lease_seconds,
-            wait_seconds=wait_seconds,
-            max_bytes=schemas.MAX_REPLY_BYTES,
-        )
 
     async def _ack(self, request: web.Request, body: bytes) -> web.Response:
         return await self._settle(request, parse_body(body, schemas.AckRequest), self._buffer.ack)

@@ -6,12 +6,6 @@ from aiohttp import web
 
 from reservoir.http.gate import Route
 
-_FILES = {
-    "/": ("dashboard.html", "text/html"),
-    "/dashboard.css": ("dashboard.css", "text/css"),
-    "/dashboard.js": ("dashboard.js", "text/javascript"),
-}
-
 # Trusted Types makes the browser itself refuse to parse a string as markup.
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; "
@@ -27,8 +21,12 @@ _HEADERS = {
 
 
 def routes() -> list[Route]:
-    static = [_static(path, name, media_type) for path, (name, media_type) in _FILES.items()]
-    return [*static, Route("GET", "", _add_slash, role=None)]
+    return [
+        _static("/", "dashboard.html", "text/html"),
+        _static("/dashboard.css", "dashboard.css", "text/css"),
+        _static("/dashboard.js", "dashboard.js", "text/javascript"),
+        Route("GET", "", _add_slash, role=None),
+    ]
 
 
 def _static(path: str, name: str, media_type: str) -> Route:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from aiohttp import web
 
@@ -35,7 +35,7 @@ class _IngestRoute(Route):
         self.count_refusal(error)
 
 
-class Ingress:
+class IngestRoutes:
     def __init__(self, buffer: AsyncReservoir, settings: HttpSettings) -> None:
         self._buffer = buffer
         self._engine = engine_of(buffer)
@@ -46,14 +46,11 @@ class Ingress:
         self._key_headers = dict.fromkeys([named, *id_header_aliases(named), "Idempotency-Key"])
 
     def routes(self) -> list[Route]:
+        post = partial(_IngestRoute, "POST", role="ingest", count_refusal=self._count_refusal)
+        batch = BodyLimit(self._settings.max_batch_bytes, "batch_too_large", "max_batch_bytes")
         return [
-            _IngestRoute(
-                "POST", path, handler, role="ingest", limit=limit, count_refusal=self._count_refusal
-            )
-            for path, handler, limit in (
-                ("/v1/events", self._append, self._event_limit),
-                ("/v1/events/batch", self._append_batch, self._batch_limit),
-            )
+            post("/v1/events", self._append, limit=self._event_limit),
+            post("/v1/events/batch", self._append_batch, limit=lambda: batch),
         ]
 
     async def _append(self, request: web.Request, body: bytes) -> web.Response:
@@ -101,9 +98,6 @@ class Ingress:
 
     def _event_limit(self) -> BodyLimit:
         return _limit_on_event(self._engine.limits.max_event_bytes)
-
-    def _batch_limit(self) -> BodyLimit:
-        return BodyLimit(self._settings.max_batch_bytes, "batch_too_large", "max_batch_bytes")
 
     def _count_refusal(self, error: ReservoirError) -> None:
         """The core counts its own; these never reached it."""

@@ -17,7 +17,7 @@ from reservoir.model.errors import ReservoirError
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
-class Operations:
+class OperateRoutes:
     def __init__(self, buffer: AsyncReservoir, registry: CollectorRegistry) -> None:
         self._buffer = buffer
         self._registry = registry
