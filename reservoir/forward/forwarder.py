@@ -1,4 +1,4 @@
-"""The delivery loop: it does what `policy` says, and tells it what happened."""
+"""The delivery loop: it does what `rules/policy.py` says, and tells it what happened."""
 
 import asyncio
 import math
@@ -10,22 +10,22 @@ from random import Random
 from typing import Any
 
 from reservoir.api.asynchronous import AsyncReservoir, engine_of
-from reservoir.forward.leases import Leases, earlier_rejections
+from reservoir.forward.leases import LeaseHolder, earlier_rejections
 from reservoir.forward.report import Report, log
-from reservoir.forward.rules.pace import State, backoff_seconds
-from reservoir.forward.rules.planner import Claim
+from reservoir.forward.rules.pace import PaceState, backoff_seconds
+from reservoir.forward.rules.planner import ClaimPlan
 from reservoir.forward.rules.policy import Policy, Send
-from reservoir.forward.rules.send_queue import Action, Verdict
+from reservoir.forward.rules.send_queue import Action, Outcome
 from reservoir.forward.settings import ForwardSettings
-from reservoir.forward.sinks.base import Failure, Kind, Sink, describe
+from reservoir.forward.sinks.base import Failure, FailureKind, Sink, describe
 from reservoir.forward.sinks.function import FunctionSink
 from reservoir.model.errors import InvalidRequest, StorageFailed
 from reservoir.model.events import Event
 
-# Together with two of the last, these keep a shutdown under ten seconds.
+# The steps of a shutdown, which must add up to less than ten seconds.
 FINISH_SENDS_SECONDS = 5.0
-HAND_BACK_SECONDS = 3.0
-LET_GO_SECONDS = 0.5
+GIVE_BACK_SECONDS = 3.0
+LET_GO_SECONDS = 0.5  # twice: for cancelled sends to end, and for the sink to close
 
 TICK_SECONDS = 0.1  # the longest sleep, so that `stop()` from any thread is noticed
 # While sends are under way, acks wait this long to share a commit. A crash repeats their events.
@@ -69,45 +69,38 @@ class Forwarder:
             remote=not isinstance(self._sink, FunctionSink),
             earlier_rejections=await earlier_rejections(self._buffer, settings.max_rejections),
         )
-        run = _Run(self._buffer, self._sink, settings, self._report, policy)
+        loop = _DeliveryLoop(self._buffer, self._sink, policy, self._report)
         log.info("forwarding to %s", self._sink.name)
         try:
-            await run.work_until(lambda: self._stopping)
-            await run.finish_sends()
+            await loop.work_until(lambda: self._stopping)
+            await loop.finish_sends()
         finally:
-            await run.close()
+            await loop.close()
 
     def stop(self) -> None:
         """Make `run()` return within 10 s. Safe from any thread or a signal handler."""
         self._stopping = True
 
 
-class _Run:
-    """One task decides, in `_step`. Every wait on the sink or the file has a task of its own."""
+class _DeliveryLoop:
+    """`_step` never waits. Each send, and each job on the file, runs as a task of its own."""
 
-    def __init__(
-        self,
-        buffer: AsyncReservoir,
-        sink: Sink,
-        settings: ForwardSettings,
-        report: Report,
-        policy: Policy,
-    ) -> None:
+    def __init__(self, buffer: AsyncReservoir, sink: Sink, policy: Policy, report: Report) -> None:
         self._sink = sink
-        self._settings = settings
+        self._settings = settings = policy.settings
         self._report = report
         self._now = engine_of(buffer).clock.monotonic
         self._random = Random()
         self._policy = policy
-        self._leases = Leases(buffer, settings, report)
+        self._leases = LeaseHolder(buffer, settings, report)
 
         self._changed = asyncio.Event()
         self._sends: dict[asyncio.Task[Failure | None], Send] = {}
         self._ended: deque[asyncio.Task[Failure | None]] = deque()
-        self._jobs: dict[str, asyncio.Task[None]] = {}  # one each: claim, record, extend
+        self._jobs: dict[str, asyncio.Task[None]] = {}  # at most one each: claim, record, extend
         self._fatal: BaseException | None = None
         self._extend_seconds = settings.lease_seconds / 3
-        self._extended_at = self._recorded_at = self._storage_rests_until = self._now()
+        self._extended_at = self._recorded_at = self._storage_retry_at = self._now()
         self._storage_failures_in_a_row = 0
 
     async def work_until(self, done: Callable[[], bool]) -> None:
@@ -133,12 +126,12 @@ class _Run:
         self._policy.stop()
         abandoned = [task for task in self._sends if task.cancel()]
         for task in abandoned:
-            self._leases.unrecorded.append(Verdict(Action.RETRY, self._sends.pop(task).events))
+            self._leases.unrecorded.append(Outcome(Action.RETRY, self._sends.pop(task).events))
         try:
             if abandoned:
                 await asyncio.wait(abandoned, timeout=LET_GO_SECONDS)
-            self._storage_rests_until, self._storage_failures_in_a_row = self._now(), 0
-            async with asyncio.timeout(HAND_BACK_SECONDS):
+            self._storage_retry_at, self._storage_failures_in_a_row = self._now(), 0
+            async with asyncio.timeout(GIVE_BACK_SECONDS):
                 await self.work_until(lambda: not self._leases.held and not self._jobs)
         except TimeoutError:
             log.warning("%d events stay claimed until their leases run out", len(self._leases.held))
@@ -150,26 +143,26 @@ class _Run:
                 await asyncio.wait_for(self._sink.close(), LET_GO_SECONDS)
 
     def _step(self) -> float:
-        """Start all that can start now. Returns the seconds until more might."""
+        """Start every send and job that is due. Returns the seconds until the next may be."""
         now, policy = self._now(), self._policy
         while self._ended:
-            self._judge(self._ended.popleft(), now)
+            self._finish_send(self._ended.popleft(), now)
         while send := policy.next_send(now):
             task = asyncio.create_task(self._send(send))
             self._sends[task] = send
             task.add_done_callback(self._send_ended)
         self._report.in_flight = policy.in_flight
-        self._leases.unrecorded += policy.verdicts
-        policy.verdicts.clear()
+        self._leases.unrecorded += policy.outcomes
+        policy.outcomes.clear()
         return min(self._start_jobs(now), policy.wake_at(now)) - now
 
     def _start_jobs(self, now: float) -> float:
-        """The part of a step that needs the file. Returns when to call it again."""
-        if now < self._storage_rests_until:
-            return self._storage_rests_until
+        """Record outcomes, extend leases and claim events. Returns when to call it again."""
+        if now < self._storage_retry_at:
+            return self._storage_retry_at
         leases, again_at = self._leases, math.inf
         if leases.unrecorded and "record" not in self._jobs:
-            may_wait = self._sends and all(v.action is Action.ACK for v in leases.unrecorded)
+            may_wait = self._sends and all(o.action is Action.ACK for o in leases.unrecorded)
             if may_wait and now < self._recorded_at + ACK_SECONDS:
                 again_at = self._recorded_at + ACK_SECONDS
             else:
@@ -179,11 +172,11 @@ class _Run:
             self._extended_at = now
         if now > self._extended_at + self._extend_seconds and "extend" not in self._jobs:
             self._start("extend", self._extend())
-        settled = not leases.unrecorded and "record" not in self._jobs
-        # Deliveries that cannot be recorded would all be repeated after a restart.
-        may_claim = "claim" not in self._jobs and (settled or not self._storage_failures_in_a_row)
-        if may_claim and (claim := self._policy.wanted(now, settled=settled)):
-            self._start("claim", self._claim(claim))
+        recorded = not leases.unrecorded and "record" not in self._jobs
+        # Stop claiming while outcomes cannot be recorded: a restart would repeat those deliveries.
+        may_claim = "claim" not in self._jobs and (recorded or not self._storage_failures_in_a_row)
+        if may_claim and (plan := self._policy.next_claim(now, recorded=recorded)):
+            self._start("claim", self._claim(plan))
         return again_at
 
     async def _send(self, send: Send) -> Failure | None:
@@ -192,26 +185,28 @@ class _Run:
             async with timeout:
                 failure = await self._sink.send(send.events)
         except Exception as error:
-            # Whatever one event can provoke in a sink must not end delivery for all.
-            failure = Failure(Kind.FAILED, describe(error))
-        # Even if it returned: a function that swallows its cancellation has not done its work.
+            # An exception that one event provokes in a sink must not stop the other deliveries.
+            failure = Failure(FailureKind.FAILED, describe(error))
+        # A function may swallow its cancellation and return, without having done its work.
         if timeout.expired():
-            return Failure(Kind.FAILED, f"no answer within {send.timeout_seconds:g} s")
+            return Failure(FailureKind.FAILED, f"no answer within {send.timeout_seconds:g} s")
         return failure
 
-    def _judge(self, task: asyncio.Task[Failure | None], now: float) -> None:
+    def _finish_send(self, task: asyncio.Task[Failure | None], now: float) -> None:
         if not (send := self._sends.pop(task, None)):
-            return  # abandoned, and handed back
-        failure = Failure(Kind.FAILED, "it was cancelled") if task.cancelled() else task.result()
+            return  # `close` cancelled this send, and has given its events back
+        failure = (
+            Failure(FailureKind.FAILED, "it was cancelled") if task.cancelled() else task.result()
+        )
         self._policy.finished(send, failure, now)
-        self._report.backing_off = self._policy.pace.state is State.BACKOFF
+        self._report.backing_off = self._policy.pace.state is PaceState.BACKOFF
         self._report.blocked = self._report.backing_off and self._settings.ordered
-        self._report.rejects_all = self._policy.rejects_all
+        self._report.rejects_all = self._policy.rejections.at_limit()
         self._report.sent(send.events, failure, now - send.started_at)
 
-    async def _claim(self, claim: Claim) -> None:
-        events = await self._leases.claim(claim)
-        self._policy.claimed(claim, events, self._now())
+    async def _claim(self, plan: ClaimPlan) -> None:
+        events = await self._leases.claim(plan)
+        self._policy.claimed(plan, events, self._now())
 
     async def _extend(self) -> None:
         now = self._now()
@@ -231,8 +226,8 @@ class _Run:
         error = None if job.cancelled() else job.exception()
         if isinstance(error, StorageFailed):
             self._report.storage_failed(error)
-            rest = backoff_seconds(self._settings, self._storage_failures_in_a_row, self._random)
-            self._storage_rests_until = self._now() + min(rest, self._extend_seconds)
+            delay = backoff_seconds(self._settings, self._storage_failures_in_a_row, self._random)
+            self._storage_retry_at = self._now() + min(delay, self._extend_seconds)
             self._storage_failures_in_a_row += 1
         elif error:
             self._fatal = self._fatal or error

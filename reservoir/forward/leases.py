@@ -1,39 +1,38 @@
-"""The forwarder's dealings with the file: claim events, keep their leases, record verdicts."""
+"""The forwarder's dealings with the file: claim events, keep their leases, record outcomes."""
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Awaitable
 from contextlib import suppress
 
 from reservoir.api.asynchronous import AsyncReservoir
 from reservoir.forward.report import Report
-from reservoir.forward.rules.planner import CLAIM_BYTES, Claim
+from reservoir.forward.rules.planner import CLAIM_BYTES, ClaimPlan
 from reservoir.forward.rules.rejections import earlier_run
-from reservoir.forward.rules.send_queue import Action, Verdict
+from reservoir.forward.rules.send_queue import Action, Outcome
 from reservoir.forward.settings import ForwardSettings
 from reservoir.model.errors import LeaseLost, StorageFailed
 from reservoir.model.events import Event
 
-# A claim is never cancelled, since it may have been committed. This bounds the wait for one.
+# A claim is never cancelled, since it may have been committed, so it must end soon by itself.
 CLAIM_WAIT_SECONDS = 0.25
 MAX_EVENTS_PER_CALL = 1_000
 
 
-class Leases:
+class LeaseHolder:
     def __init__(self, buffer: AsyncReservoir, settings: ForwardSettings, report: Report) -> None:
         self._buffer = buffer
         self._settings = settings
         self._report = report
-        # By token too: after a lapse, an event that is still being sent can be claimed again.
+        # By seq and token: if a lease runs out, an event still being sent can be claimed again.
         self.held: dict[tuple[int, int | None], Event] = {}
-        self.unrecorded: list[Verdict] = []
+        self.unrecorded: list[Outcome] = []
 
-    async def claim(self, claim: Claim) -> list[Event]:
-        events = await self._claim_later(claim.depth) if claim.depth else []
-        if claim.after:
-            events = await self._claim_after(claim.after)
+    async def claim(self, plan: ClaimPlan) -> list[Event]:
+        events = await self._claim_later(plan.depth) if plan.depth else []
+        if plan.after:
+            events = await self._claim_after(plan.after)
         events = events or await self._buffer.claim(
-            claim.limit,
+            plan.limit,
             lease_seconds=self._settings.lease_seconds,
             wait_seconds=CLAIM_WAIT_SECONDS,
             max_bytes=CLAIM_BYTES,
@@ -43,7 +42,7 @@ class Leases:
         return events
 
     async def _claim_later(self, depth: float) -> list[Event]:
-        """One event at about that depth, or else ever further towards the head."""
+        """Claim one event at about `depth`. If none is due there, look ever nearer the oldest."""
         oldest = await self._buffer.events(state="pending", limit=1)
         if not oldest:
             return []
@@ -60,58 +59,54 @@ class Leases:
 
     async def extend(self) -> None:
         for events in _slices(list(self.held.values())):
-            # A lost event is noticed, and counted, when its verdict is recorded.
+            # A lost event is noticed, and counted, when its outcome is recorded.
             with suppress(LeaseLost):
                 await self._buffer.extend(events, lease_seconds=self._settings.lease_seconds)
 
     async def record(self) -> None:
-        """Write all verdicts so far. Those that storage refuses stay for the next call."""
+        """Write all outcomes so far. Those that storage refuses stay for the next call."""
         alike: defaultdict[tuple[Action, str | None, float], list[Event]] = defaultdict(list)
         for action, events, error, delay_seconds in self.unrecorded:
             alike[action, error, delay_seconds] += events
         self.unrecorded.clear()
         writes = [
-            self._write(Verdict(action, part, error, delay_seconds))
+            self._write(Outcome(action, part, error, delay_seconds))
             for (action, error, delay_seconds), events in alike.items()
             for part in _slices(events)
         ]
-        # Together, so that they share a commit.
-        for outcome in await asyncio.gather(*writes, return_exceptions=True):
-            if isinstance(outcome, BaseException):
-                raise outcome
+        # The writes run together so that they share a commit.
+        for result in await asyncio.gather(*writes, return_exceptions=True):
+            if isinstance(result, BaseException):
+                raise result
 
-    async def _write(self, verdict: Verdict) -> None:
+    async def _write(self, outcome: Outcome) -> None:
+        action, events, reason, delay = outcome
         lost = 0
         try:
-            await self._call(verdict)
+            if action is Action.ACK:
+                await self._buffer.ack(events)
+            elif action is Action.RETRY:
+                await self._buffer.retry(events, delay_seconds=delay, error=reason)
+            else:
+                await self._buffer.dead_letter(events, error=reason)
         except LeaseLost as error:
             lost = len(error.seqs)
         except StorageFailed as error:
-            if verdict.action is Action.DEAD_LETTER and error.reason == "storage_full":
-                # Waiting for room would stop the deliveries that make it. They are sent again.
+            if action is Action.DEAD_LETTER and error.reason == "storage_full":
+                # Waiting for room would stop the deliveries that free it, so retry the events.
                 self._report.storage_failed(error)
                 delay = self._settings.max_backoff_seconds
-                await self._write(verdict._replace(action=Action.RETRY, delay_seconds=delay))
+                await self._write(outcome._replace(action=Action.RETRY, delay_seconds=delay))
                 return
-            self.unrecorded.append(verdict)
+            self.unrecorded.append(outcome)
             raise
-        for event in verdict.events:
+        for event in events:
             del self.held[event.seq, event.token]
-        self._report.recorded(verdict, lost)
-
-    def _call(self, verdict: Verdict) -> Awaitable[int]:
-        action, events, error, delay_seconds = verdict
-        match action:
-            case Action.ACK:
-                return self._buffer.ack(events)
-            case Action.RETRY:
-                return self._buffer.retry(events, delay_seconds=delay_seconds, error=error)
-            case Action.DEAD_LETTER:
-                return self._buffer.dead_letter(events, error=error)
+        self._report.recorded(outcome, lost)
 
 
 async def earlier_rejections(buffer: AsyncReservoir, most: int | None) -> int:
-    """How far a run of rejections had got before this start, counted up to about `most`."""
+    """How many events in a row were dead-lettered before this start, up to about `most`."""
     if most is None or not (await buffer.snapshot()).dead_letter_rows:
         return 0
     async with buffer.read() as view:
@@ -123,7 +118,7 @@ async def earlier_rejections(buffer: AsyncReservoir, most: int | None) -> int:
     while len(dead) < 2 * most and (
         page := await buffer.events(state="dead_letter", after=after, max_bytes=CLAIM_BYTES)
     ):
-        dead.update(event.seq for event in page if event.attempts)  # the others expired unsent
+        dead.update(event.seq for event in page if event.attempts)  # not those that expired unsent
         after = page[-1].seq
     return earlier_run(dead, oldest)
 

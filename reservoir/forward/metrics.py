@@ -1,7 +1,6 @@
 """A Prometheus collector over one forwarder."""
 
 from collections.abc import Iterator
-from itertools import accumulate
 
 from prometheus_client.core import (
     CounterMetricFamily,
@@ -10,11 +9,9 @@ from prometheus_client.core import (
     Metric,
 )
 from prometheus_client.registry import Collector
-from prometheus_client.utils import floatToGoString
 
 from reservoir.forward.forwarder import Forwarder
-from reservoir.forward.report import SEND_SECONDS_BOUNDS
-from reservoir.forward.sinks.base import Kind
+from reservoir.forward.sinks.base import FailureKind
 
 _PREFIX = "reservoir_forward_"
 _COUNTERS = {
@@ -48,14 +45,13 @@ class ForwarderCollector(Collector):
             yield GaugeMetricFamily(_PREFIX + name, meaning, getattr(report, name))
 
         failures = CounterMetricFamily(_PREFIX + "failures", "Failed sends.", labels=["kind"])
-        for kind in Kind:
+        for kind in FailureKind:
             failures.add_metric([kind.value], report.failures[kind])
         yield failures
 
-        bounds = map(floatToGoString, SEND_SECONDS_BOUNDS)
         yield HistogramMetricFamily(
             _PREFIX + "send_duration_seconds",
             "How long sends took, whatever their outcome.",
-            buckets=list(zip(bounds, accumulate(report.send_seconds_counts), strict=True)),
-            sum_value=report.send_seconds_sum,
+            buckets=list(report.send_seconds.buckets().items()),
+            sum_value=report.send_seconds.sum,
         )

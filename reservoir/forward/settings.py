@@ -13,26 +13,24 @@ class ForwardSettings:
     """What is common to every sink. `None` turns a limit off."""
 
     concurrency: int = 8
-    rate_per_second: float | None = None  # sends, so a batch counts once
-    ordered: bool = False  # one send at a time, and a failing head blocks the rest
+    rate_per_second: float | None = None  # of sends, so a batch counts once
+    ordered: bool = False  # one send at a time, and a failing event blocks the rest
     timeout_seconds: float = 30.0
     lease_seconds: float = 30.0
     backoff_seconds: float = 0.1  # the first wait; it doubles, with jitter
     max_backoff_seconds: float = 30.0
     max_retry_after_seconds: float = 300.0
-    max_rejections: int | None = 100  # in a row; more, with no delivery, are an outage
+    max_rejections: int | None = 100  # dead letters in a row; further rejections are an outage
     max_strikes: int | None = 5  # failures of one event while others were delivered
-    suspect_seconds: float = 10.0  # how long it may still recover after that many
-    max_lapses: int | None = 3  # crashes with one event claimed, all but the first with it alone
+    suspect_seconds: float = 10.0  # how long an event may still recover after `max_strikes`
+    max_lapses: int | None = 3  # crashes with an event claimed, all but the first with it alone
 
     def __post_init__(self) -> None:
         checked_integer("concurrency", self.concurrency, 1, 1_000)
-        for name in ("max_rejections", "max_strikes"):
+        # A `max_lapses` of 1 would dead-letter every event that was claimed during a crash.
+        for name, least in (("max_rejections", 1), ("max_strikes", 1), ("max_lapses", 2)):
             if getattr(self, name) is not None:
-                checked_integer(name, getattr(self, name), 1)
-        if self.max_lapses is not None:
-            # The first lapse is shared with every event that was claimed beside the culprit.
-            checked_integer("max_lapses", self.max_lapses, 2)
+                checked_integer(name, getattr(self, name), least)
         rate = self.rate_per_second
         if rate is not None and not (isinstance(rate, int | float) and rate > 0):
             raise InvalidRequest("rate_per_second must be a number above zero")

@@ -334,7 +334,7 @@ async def test_delivery_stops_while_it_cannot_be_recorded(buffer, monkeypatch, c
 
     monkeypatch.setattr(buffer, "ack", failing)
     monkeypatch.setattr(forwarder_module, "ACK_SECONDS", 0)
-    monkeypatch.setattr(forwarder_module, "HAND_BACK_SECONDS", 0.05)
+    monkeypatch.setattr(forwarder_module, "GIVE_BACK_SECONDS", 0.05)
     await buffer.append_many(numbered(2000))
     async with forwarding(buffer, nothing) as forwarder:
         await until(lambda: metric(forwarder, "storage_failures_total") > 8)
@@ -355,7 +355,7 @@ async def test_closing_the_reservoir_ends_the_run_with_that_reason(buffer):
 
 
 @pytest.mark.parametrize("by_cancelling", [False, True])
-async def test_shutdown_hands_back_what_is_unfinished(buffer, monkeypatch, by_cancelling):
+async def test_shutdown_gives_back_what_is_unfinished(buffer, monkeypatch, by_cancelling):
     monkeypatch.setattr(forwarder_module, "FINISH_SENDS_SECONDS", 0.1)
     await buffer.append_many(numbered(50))
 

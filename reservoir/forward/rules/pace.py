@@ -1,14 +1,17 @@
-"""How fast the whole loop may go. No I/O.
+"""How fast the whole loop may send: a circuit breaker with a slow start, and a rate limit.
 
     state     sends                      moves on
-    FLOWING   a window that widens by    to CHECKING when several untried events fail in a row,
-              one with every answer      or too many are rejected;
+    FLOWING   several at once, and one   to CHECKING when several untried events fail in a row,
+              more after every answer    or too many are rejected;
                                          to BACKOFF when the failure is plainly an outage
-    CHECKING  one later event, at once   to FLOWING if it is answered, else to BACKOFF
-    BACKOFF   one later event per wait   to FLOWING if it is answered, else the wait doubles
+    CHECKING  one probe, at once         to FLOWING if it is answered, else to BACKOFF
+    BACKOFF   one probe after each wait  to FLOWING if it is answered, else the wait doubles
 
-An event that has failed before never starts a backoff by failing again, so that a known bad one
-does not slow the rest.
+A probe is one event, sent to learn whether the downstream works. An answer is a delivery, or a
+rejection within `max_rejections`. An untried event is one that has not failed before. The others
+do not count, so that a known bad event does not slow the rest.
+
+In strict order there is no CHECKING: every send that is not answered starts a backoff.
 """
 
 import math
@@ -16,15 +19,15 @@ from enum import Enum, auto
 from random import Random
 
 from reservoir.forward.settings import ForwardSettings
-from reservoir.forward.sinks.base import Failure, Kind
+from reservoir.forward.sinks.base import Failure, FailureKind
 
-MIN_PATIENCE = 3
-MAX_PATIENCE = 1_000
+MIN_CHECK_AFTER = 3  # failures of untried events in a row
+MAX_CHECK_AFTER = 1_000
 STALL_SECONDS = 0.25  # a send this slow no longer keeps others out of the window
 RATE_SLACK_SECONDS = 0.01  # timers fire late; without it a high rate would not be reached
 
 
-class State(Enum):
+class PaceState(Enum):
     FLOWING = auto()
     CHECKING = auto()
     BACKOFF = auto()
@@ -39,11 +42,11 @@ class Pace:
     def __init__(self, settings: ForwardSettings, random: Random) -> None:
         self._settings = settings
         self._random = random
-        self.state = State.FLOWING
+        self.state = PaceState.FLOWING
         self.paused_until = -math.inf
-        self.waits = 0
-        self._window = 1
-        self._patience = MIN_PATIENCE
+        self.waits = 0  # in this backoff
+        self._window = 1  # how many sends may be under way, up to `concurrency`
+        self._check_after = MIN_CHECK_AFTER
         self._untried_failures = 0
         self._last_sent_at = -math.inf
         self._rate_allows_at = -math.inf
@@ -62,42 +65,41 @@ class Pace:
             self._rate_allows_at = max(self._rate_allows_at, now - RATE_SLACK_SECONDS) + 1 / rate
 
     def answered(self) -> None:
-        """An event was taken or rejected. A wait that has begun still runs to its end."""
-        # A false alarm means a run of bad events: go twice as far into it before checking again.
-        false_alarm = self.state is State.CHECKING
-        self._patience = min(2 * self._patience, MAX_PATIENCE) if false_alarm else MIN_PATIENCE
-        self.state = State.FLOWING
+        """An event was delivered or rejected. A wait that has begun still runs to its end."""
+        # An answered check shows a run of bad events, so go twice as far before the next check.
+        doubled = min(2 * self._check_after, MAX_CHECK_AFTER)
+        self._check_after = doubled if self.state is PaceState.CHECKING else MIN_CHECK_AFTER
+        self.state = PaceState.FLOWING
         self.waits = self._untried_failures = 0
         self._window += 1
 
     def failed(self, failure: Failure, now: float, *, untried: bool, probe: bool) -> None:
         asked_seconds = min(failure.retry_after_seconds, self._settings.max_retry_after_seconds)
         self.paused_until = max(self.paused_until, now + asked_seconds)
-        if self.state is State.BACKOFF:
-            # Sends that were already under way are the same news, and do not double the wait.
+        if self.state is PaceState.BACKOFF:
+            # Only a probe doubles the wait. Any other send began before the backoff did.
             if probe:
                 self._back_off(now)
-        elif failure.kind is Kind.OUTAGE or self._settings.ordered or (probe and untried):
+        elif failure.kind is FailureKind.OUTAGE or self._settings.ordered or (probe and untried):
             self._back_off(now)
-        elif self.state is State.FLOWING:
+        elif self.state is PaceState.FLOWING:
             self._window += 1
             self._untried_failures += untried
-            if self._untried_failures >= self._patience:
-                self.state = State.CHECKING
+            if self._untried_failures >= self._check_after:
+                self.state = PaceState.CHECKING
 
-    def doubted(self, now: float, *, probe: bool) -> None:
-        """An event was rejected, after too many others for that to be believed."""
+    def rejected_past_limit(self, now: float, *, probe: bool) -> None:
         if probe or self._settings.ordered:
             self._back_off(now)
-        elif self.state is State.FLOWING:
-            self.state = State.CHECKING
+        elif self.state is PaceState.FLOWING:
+            self.state = PaceState.CHECKING
 
-    def skip_wait(self) -> None:
-        self._window = 1
+    def searching(self) -> None:
+        self._window = 1  # the next probe of a search follows with no wait
 
     def _back_off(self, now: float) -> None:
         wait_seconds = backoff_seconds(self._settings, self.waits, self._random)
         self.paused_until = max(self.paused_until, now + wait_seconds)
-        self.state = State.BACKOFF
+        self.state = PaceState.BACKOFF
         self.waits += 1
         self._window = 0  # the probe goes alone, and its answer opens the window to one

@@ -1,8 +1,8 @@
-"""Whether a rejection is believed. No I/O.
+"""Tells rejected events from a downstream that rejects everything, as after a bad deploy.
 
-After a bad deploy, a downstream may reject every event. So only `max_rejections` in a row are
-believed, and it takes a delivery to start the count again. That delivery must have been sent
-after them: one that was already under way says nothing of the downstream as it is now.
+Only `max_rejections` events in a row are dead-lettered, and a delivery starts the count again.
+That delivery must have been sent after those rejections: one that was already under way says
+nothing of the downstream as it is now.
 """
 
 from collections.abc import Set
@@ -11,22 +11,19 @@ from collections.abc import Set
 class Rejections:
     def __init__(self, max_in_a_row: int | None, earlier: int) -> None:
         self._max_in_a_row = max_in_a_row
-        self.total = earlier
+        self.total = earlier  # events dead-lettered for a rejection
         self._before_last_delivery = 0
 
-    def believable(self) -> bool:
+    def at_limit(self) -> bool:
         in_a_row = self.total - self._before_last_delivery
-        return self._max_in_a_row is None or in_a_row < self._max_in_a_row
-
-    def believed(self) -> None:
-        self.total += 1
+        return self._max_in_a_row is not None and in_a_row >= self._max_in_a_row
 
     def delivered(self, total_when_sent: int) -> None:
         self._before_last_delivery = max(self._before_last_delivery, total_when_sent)
 
 
 def earlier_run(dead_seqs: Set[int], oldest_unsettled: int) -> int:
-    """How many were set aside in a row before this start, so that a restart renews nothing.
+    """How many were dead-lettered in a row before this start. A restart must not reset that.
 
     The file does not say in which order events ended. They are sent oldest first, so the run is
     taken to be the dead letters from the last gap before the oldest unsettled event onwards.

@@ -1,7 +1,7 @@
-"""The claimed events that are waiting to be sent, and the verdicts on those that have left. No I/O.
+"""The claimed events that are not being sent yet, and the outcomes of those that are done with.
 
-Most are *ready*. One that has failed may be *resting*: it is kept in memory so that it can be sent
-again straight after the next delivery, which is the quickest way to learn whose fault it was.
+Most are *ready* to be sent. One that has failed may be *waiting*: it stays claimed so that it can
+be sent again straight after the next delivery, the quickest way to learn whose fault it was.
 """
 
 import heapq
@@ -16,53 +16,53 @@ from reservoir.model.events import Event
 
 class Action(Enum):
     ACK = auto()
-    RETRY = auto()
+    RETRY = auto()  # give the events back to the file, where they are pending again
     DEAD_LETTER = auto()
 
 
-class Verdict(NamedTuple):
+class Outcome(NamedTuple):
     action: Action
     events: list[Event]
     error: str | None = None
     delay_seconds: float = 0.0
 
 
-class Hand:
+class SendQueue:
     def __init__(self) -> None:
         self.ready: deque[list[Event]] = deque()  # each is one send
-        self.verdicts: list[Verdict] = []
-        self.kept_bytes: dict[int, int] = {}  # by seq: failed events, resting or being resent
-        self._resting: list[tuple[float, int, Event, str]] = []  # (until, seq, event, error)
+        self.outcomes: list[Outcome] = []
+        self.kept_bytes: dict[int, int] = {}  # by seq: failed events, waiting or being resent
+        self._waiting: list[tuple[float, int, Event, str]] = []  # (until, seq, event, error)
 
     def keep(self, event: Event) -> bool:
-        """Make room for a failed event, if there is any."""
+        """Reserve memory for keeping a failed event claimed, and say whether there was room."""
         sizes = self.kept_bytes
         has_room = len(sizes) < MAX_CLAIM_EVENTS and sum(sizes.values()) < CLAIM_BYTES
         if has_room:
             sizes[event.seq] = event.size
         return event.seq in sizes
 
-    def rest(self, event: Event, error: str, until: float) -> None:
-        heapq.heappush(self._resting, (until, event.seq, event, error))
+    def wait_for_delivery(self, event: Event, error: str, until: float) -> None:
+        heapq.heappush(self._waiting, (until, event.seq, event, error))
 
-    def rest_ends_at(self) -> float:
-        """Never while others are ready, since one of them may yet be delivered."""
-        return self._resting[0][0] if self._resting and not self.ready else math.inf
+    def wait_ends_at(self) -> float:
+        """No wait ends while other events are ready, since one of those may be delivered."""
+        return self._waiting[0][0] if self._waiting and not self.ready else math.inf
 
-    def end_rests(self, now: float) -> None:
-        """Give back those that saw no delivery in time. That stores the error for operators."""
-        while self.rest_ends_at() <= now:
-            *_, event, error = heapq.heappop(self._resting)
+    def end_waits(self, now: float) -> None:
+        """Give back the events that waited in vain, which stores their errors for operators."""
+        while self.wait_ends_at() <= now:
+            *_, event, error = heapq.heappop(self._waiting)
             self.give_back([event], error)
 
-    def wake_resting(self) -> None:
-        self.ready.extendleft([event] for *_, event, _ in self._resting)
-        self._resting.clear()
+    def resend_waiting(self) -> None:
+        self.ready.extendleft([event] for *_, event, _ in self._waiting)
+        self._waiting.clear()
 
-    def give_back_resting(self) -> None:
-        for *_, event, error in self._resting:
+    def give_back_waiting(self) -> None:
+        for *_, event, error in self._waiting:
             self.give_back([event], error)
-        self._resting.clear()
+        self._waiting.clear()
 
     def give_back_ready(self) -> None:
         self.give_back([event for events in self.ready for event in events])
@@ -70,9 +70,9 @@ class Hand:
 
     def give_back(self, events: list[Event], error: str | None = None, delay: float = 0.0) -> None:
         if events:
-            self.decide(Verdict(Action.RETRY, events, error, delay))
+            self.add_outcome(Outcome(Action.RETRY, events, error, delay))
 
-    def decide(self, verdict: Verdict) -> None:
-        for event in verdict.events:
+    def add_outcome(self, outcome: Outcome) -> None:
+        for event in outcome.events:
             self.kept_bytes.pop(event.seq, None)
-        self.verdicts.append(verdict)
+        self.outcomes.append(outcome)

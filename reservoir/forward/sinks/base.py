@@ -9,22 +9,22 @@ from typing import NamedTuple
 from reservoir.model.events import Event
 
 MAX_ERROR_CHARACTERS = 400
-# A busy connection is never idle, so only its age makes it follow a name that has moved in DNS.
+# Connections are replaced at this age, or a busy one would never notice a change in DNS.
 CONNECTION_LIFE_SECONDS = 30.0
 
 _URL = re.compile(r"(://)(?:[^\s/]*@)?([^\s/?#'\"]*)[^\s'\"]*")
 
 
-class Kind(StrEnum):
+class FailureKind(StrEnum):
     REJECTED = "rejected"  # the downstream will never take this event
     OUTAGE = "outage"  # it is unreachable or asks for a pause, which is no event's fault
-    FAILED = "failed"  # either of those: only other events can tell
-    DROPPED = "dropped"  # the same, but the connection broke, so the event may have killed it
+    FAILED = "failed"  # the event or the downstream is at fault; other events show which
+    DROPPED = "dropped"  # like FAILED, but the connection broke: it may have crashed the server
 
 
 class Failure(NamedTuple):
-    kind: Kind
-    error: str  # logged and stored, so anything from outside has been through `presentable`
+    kind: FailureKind
+    error: str  # logged and stored, so text from outside must go through `presentable`
     retry_after_seconds: float = 0.0
 
 
@@ -33,6 +33,9 @@ class Sink(ABC):
 
     name: str  # for logs, so without credentials
     batch_events = 1
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name}>"
 
     def group(self, events: list[Event]) -> list[list[Event]]:
         """Divide events into sends, keeping their order."""
@@ -48,7 +51,7 @@ class Sink(ABC):
 
 
 def presentable(text: str, secrets: Iterable[str] = ()) -> str:
-    """Someone else's words as one short line, without `secrets` or more of a URL than its host."""
+    """Make text safe to log: one short line, with `secrets` masked and URLs cut to their host."""
     for secret in sorted(filter(None, secrets), key=len, reverse=True):
         text = text.replace(secret, "***")
     line = " ".join(_URL.sub(r"\1\2", text).split())[:MAX_ERROR_CHARACTERS]

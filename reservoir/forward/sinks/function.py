@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
 
-from reservoir.forward.sinks.base import Failure, Kind, Sink, describe, presentable
+from reservoir.forward.sinks.base import Failure, FailureKind, Sink, describe, presentable
 from reservoir.model.errors import InvalidRequest
 from reservoir.model.events import Event
 from reservoir.model.limits import checked_seconds
@@ -27,10 +27,10 @@ class Outage(Exception):
 
 def _failure_from(error: BaseException) -> Failure:
     if isinstance(error, BadEvent):
-        return Failure(Kind.REJECTED, presentable(str(error)) or "BadEvent")
+        return Failure(FailureKind.REJECTED, presentable(str(error)) or "BadEvent")
     if isinstance(error, Outage):
-        return Failure(Kind.OUTAGE, describe(error), error.retry_after_seconds)
-    return Failure(Kind.FAILED, describe(error))
+        return Failure(FailureKind.OUTAGE, describe(error), error.retry_after_seconds)
+    return Failure(FailureKind.FAILED, describe(error))
 
 
 class FunctionSink(Sink):
@@ -43,7 +43,7 @@ class FunctionSink(Sink):
         self._max_threads = max_threads
         self._threads = 0
         self._queue: SimpleQueue[tuple[Event, Future[object]] | None] = SimpleQueue()
-        self._calls: dict[str, Future[object]] = {}
+        self._calls: dict[str, Future[object]] = {}  # by event id, while queued or running
 
     async def send(self, events: list[Event]) -> Failure | None:
         [event] = events
@@ -55,7 +55,7 @@ class FunctionSink(Sink):
         except (Exception, SystemExit) as error:
             return _failure_from(error)
         if inspect.isgenerator(result) or inspect.isasyncgen(result):
-            return Failure(Kind.OUTAGE, "the function is a generator, so its body never ran")
+            return Failure(FailureKind.OUTAGE, "the function is a generator, so its body never ran")
         return result if isinstance(result, Failure) else None
 
     async def close(self) -> None:
@@ -72,7 +72,7 @@ class FunctionSink(Sink):
             self._queue.put((event, call))
             if self._threads < min(len(self._calls), self._max_threads):
                 self._threads += 1
-                # Not a ThreadPoolExecutor: the interpreter would wait for a stuck call at exit.
+                # A ThreadPoolExecutor would make the interpreter wait for a stuck call at exit.
                 threading.Thread(target=self._work, name="reservoir-forward", daemon=True).start()
         return await asyncio.wrap_future(call)
 

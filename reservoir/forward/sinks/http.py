@@ -15,9 +15,9 @@ import aiohttp
 from aiohttp.http import HttpProcessingError
 from multidict import CIMultiDict
 
-from reservoir.forward.sinks.base import Failure, Kind, Sink, presentable
+from reservoir.forward.sinks.base import Failure, FailureKind, Sink, presentable
 from reservoir.forward.sinks.http_address import proxy_address, target_address
-from reservoir.forward.sinks.http_connection import BrokenReply, new_session, patience_seconds
+from reservoir.forward.sinks.http_connection import BrokenReply, new_session, rest_of_reply_seconds
 from reservoir.model.batches import HEADER_NAME
 from reservoir.model.errors import InvalidRequest
 from reservoir.model.events import Event
@@ -88,16 +88,13 @@ class HttpSink(Sink):
         }
         self._session: aiohttp.ClientSession | None = None
 
-        # An error page may quote the request.
+        # An error page may quote the request, so these are masked in what is logged and stored.
         private = target.private + (via.private if via else [])
         private += [word for value in self._headers.values() for word in value.split()[-1:]]
         private += [(secret or "").strip().removeprefix("whsec_")]
         self._secrets = [text for text in private if len(text) >= MIN_SECRET_CHARACTERS]
         self._secrets += target.secrets + (via.secrets if via else [])
         self._secrets += self._headers.getall("Authorization", ())
-
-    def __repr__(self) -> str:
-        return f"<HttpSink {self.name}>"
 
     def group(self, events: list[Event]) -> list[list[Event]]:
         sends: list[list[Event]] = []
@@ -128,18 +125,18 @@ class HttpSink(Sink):
                 proxy_headers=self._tunnel_headers,
             ) as response:
                 reply = await _start_of_reply(response)
-                return self._judge(response.status, response.headers, reply)
+                return self._classify(response.status, response.headers, reply)
         except BrokenReply as broken:
             if broken.status is None:
-                return Failure(Kind.DROPPED, f"no valid answer: {_cause(broken.__cause__)}")
-            failure = self._judge(broken.status, {}, b"the rest of the reply is broken")
-            # A Retry-After may be among the headers that were lost.
-            if failure and failure.kind is Kind.REJECTED:
-                return failure._replace(kind=Kind.FAILED)
+                return Failure(FailureKind.DROPPED, f"no valid answer: {_cause(broken.__cause__)}")
+            failure = self._classify(broken.status, {}, b"the rest of the reply is broken")
+            # This is no rejection, since the unreadable headers may have held a Retry-After.
+            if failure and failure.kind is FailureKind.REJECTED:
+                return failure._replace(kind=FailureKind.FAILED)
             return failure
         except (aiohttp.ClientError, OSError) as error:
             through = " through the proxy" if self._proxy else ""
-            return Failure(Kind.OUTAGE, f"cannot connect{through}: {_cause(error)}")
+            return Failure(FailureKind.OUTAGE, f"cannot connect{through}: {_cause(error)}")
 
     async def close(self) -> None:
         session, self._session = self._session, None
@@ -147,7 +144,7 @@ class HttpSink(Sink):
             await session.close()
 
     def _is_line(self, event: Event) -> bool:
-        """Whether it can go in a batch. Kept headers cannot, and may sign its exact bytes."""
+        """Whether it can go in a batch, which would lose its headers and break their signature."""
         if self.batch_events == 1 or event.headers:
             return False
         media_type = event.content_type.partition(";")[0].strip().lower()
@@ -178,7 +175,7 @@ class HttpSink(Sink):
             headers["webhook-signature"] = sign(self._key, key, timestamp, body)
         return body, headers
 
-    def _judge(self, status: int, headers: Mapping[str, str], reply: bytes) -> Failure | None:
+    def _classify(self, status: int, headers: Mapping[str, str], reply: bytes) -> Failure | None:
         if 200 <= status < 300:
             return None
         redirect = 300 <= status < 400
@@ -186,16 +183,17 @@ class HttpSink(Sink):
         error = f"HTTP {status}: {presentable(text, self._secrets)}".removesuffix(": ")
         wait_seconds = retry_after_seconds(headers, time.time())
         if self._proxy_may_answer and _is_a_proxys_error(status, headers):
-            return Failure(Kind.OUTAGE, f"the proxy answered {error}", wait_seconds or 0.0)
+            return Failure(FailureKind.OUTAGE, f"the proxy answered {error}", wait_seconds or 0.0)
         if wait_seconds is not None:  # "try later" is not "never", whatever the status
-            return Failure(Kind.OUTAGE, error, wait_seconds)
-        if status in self._reject_statuses and "Retry-After" not in headers:  # even unreadable
-            return Failure(Kind.REJECTED, error)
-        return Failure(Kind.OUTAGE if status == 429 else Kind.FAILED, error)
+            return Failure(FailureKind.OUTAGE, error, wait_seconds)
+        # A Retry-After whose value cannot be read still rules out a rejection.
+        if status in self._reject_statuses and "Retry-After" not in headers:
+            return Failure(FailureKind.REJECTED, error)
+        return Failure(FailureKind.OUTAGE if status == 429 else FailureKind.FAILED, error)
 
 
 def _is_a_proxys_error(status: int, headers: Mapping[str, str]) -> bool:
-    """A 502 that the proxy only passed on looks the same, and gets the benefit of the doubt."""
+    """The downstream's own 502 looks the same. Counting it too errs towards keeping the event."""
     return (
         status in _PROXY_STATUSES
         or "X-Squid-Error" in headers
@@ -204,7 +202,7 @@ def _is_a_proxys_error(status: int, headers: Mapping[str, str]) -> bool:
 
 
 def retry_after_seconds(headers: Mapping[str, str], now: float) -> float | None:
-    """What `Retry-After` asks for. A date is read against the sender's own `Date`."""
+    """What `Retry-After` asks for. A date is read against the reply's own `Date`."""
     value = headers.get("Retry-After", "").strip()
     if value.isascii() and value.replace(".", "", 1).isdigit():
         return float(value)
@@ -222,12 +220,12 @@ def _unix_time(date: str) -> float | None:
 
 
 async def _start_of_reply(response: aiohttp.ClientResponse) -> bytes:
-    """The status is the answer. The body only explains it, and frees the connection for reuse."""
+    """Read what comes of the body, to explain a failure and to free the connection for reuse."""
     reply = b""
     with suppress(OSError, aiohttp.ClientError, HttpProcessingError):  # a timeout is an OSError
         if response.content.is_eof():  # all of it has come, as is usual
             return response.content.read_nowait(MAX_REPLY_BYTES)
-        async with asyncio.timeout(patience_seconds(response.status)):
+        async with asyncio.timeout(rest_of_reply_seconds(response.status)):
             while chunk := await response.content.read(MAX_REPLY_BYTES - len(reply)):
                 reply += chunk
     return reply

@@ -1,4 +1,4 @@
-"""A URL as the operator typed it, taken apart into where to send, who to be, and what to hide."""
+"""Splits a URL into where to send, the credentials, and the parts to keep out of logs."""
 
 import base64
 import string
@@ -14,20 +14,20 @@ from reservoir.model.errors import InvalidRequest
 class Address(NamedTuple):
     url: URL  # without credentials
     authorization: str | None
-    secrets: list[str]  # to be hidden however short
-    private: list[str]  # often secret too
+    secrets: list[str]  # masked in errors, however short they are
+    private: list[str]  # may be secret too, and are masked unless they are very short
 
 
 def target_address(text: str) -> Address:
     if address := _address(text):
         return address
-    # Without the URL, which may hold a password.
+    # The message leaves out the URL, which may hold a password.
     raise InvalidRequest("the URL to forward to must look like http://host:port/path, or https")
 
 
 def proxy_address(text: str) -> Address:
     address = _address(text)
-    # A "#" left unescaped in a password would make a host of the user's name.
+    # A "#" left unescaped in a password would make the user's name pass for the host.
     if address and address.url.raw_path == "/" and "#" not in text:
         return address
     raise InvalidRequest("proxy must look like http://host:port, or https")

@@ -1,8 +1,8 @@
-"""aiohttp's client, with connections that grow old and a status that outlives a broken reply.
+"""aiohttp's client, changed to replace old connections and to tell the status of a broken reply.
 
 aiohttp tells the status only if it can parse all that arrived with it. But a downstream that has
-said 200 has taken the event, and would get it for ever if a bad header or chunk hid that. So the
-status line is read here, before aiohttp's parser sees it.
+said 200 has taken the event, and would be sent it for ever if a bad header or chunk hid that. So
+the status line is read here, before aiohttp's parser sees it.
 """
 
 import asyncio
@@ -27,21 +27,21 @@ _END_OF_HEAD = re.compile(rb"\n\r?\n")
 
 
 class BrokenReply(Exception):
-    """The request went out, and no readable head came back. Its cause says why."""
+    """The request went out, but the reply's headers could not be read. `__cause__` says why."""
 
     def __init__(self, status: int | None) -> None:
         self.status = status
 
 
-def patience_seconds(status: int) -> float:
+def rest_of_reply_seconds(status: int) -> float:
     """How long to wait for the headers after the status, and again for the body."""
-    # The rest of a 2xx only frees the connection, and must not run a delivery into its timeout.
+    # After a 2xx the event is delivered, so waiting for more must not make the send time out.
     return 0.1 if 200 <= status < 300 else 1.0
 
 
 def new_session() -> aiohttp.ClientSession:
-    """Its requests raise `BrokenReply` once they have gone out, and other errors only before."""
-    # No limit: the forwarder has one. No cache: a new connection is there to ask DNS again.
+    """A session whose requests raise `BrokenReply` once sent, and other errors only before."""
+    # The forwarder limits the connections itself, and each new one must ask DNS again.
     connector = aiohttp.TCPConnector(limit=0, use_dns_cache=False)
     # aiohttp has no public way to choose the protocol.
     protocol: type[ResponseHandler] = _Protocol
@@ -74,7 +74,7 @@ class _Protocol(ResponseHandler):
         return super().should_close or self._loop.time() >= self._retires_at
 
     def is_connected(self) -> bool:
-        """The pool asks before reuse. A reply that came unasked must not answer the next event."""
+        """The pool asks this before reuse. A stray reply must not answer the next request."""
         return super().is_connected() and not self._buffer
 
     def set_response_params(self, **params: Any) -> None:
@@ -96,7 +96,7 @@ class _Protocol(ResponseHandler):
         if line and not incomplete:
             self.status = int(line[1])
             if not self._buffer:  # the headers have not come with the status
-                seconds = patience_seconds(self.status)
+                seconds = rest_of_reply_seconds(self.status)
                 self.head_timer = self._loop.call_later(seconds, self._give_up_on_head)
 
     def _give_up_on_head(self) -> None:
@@ -105,7 +105,7 @@ class _Protocol(ResponseHandler):
 
 
 class _Response(aiohttp.ClientResponse):
-    """The downstream's reply. A proxy's reply to CONNECT, whose 200 delivers nothing, is not."""
+    """Used for the downstream's replies only: a proxy's 200 to CONNECT is no delivery."""
 
     async def start(self, connection: Connection) -> aiohttp.ClientResponse:
         protocol = connection.protocol

@@ -11,7 +11,7 @@ import msgspec
 from reservoir.forward.sinks.base import (
     CONNECTION_LIFE_SECONDS,
     Failure,
-    Kind,
+    FailureKind,
     Sink,
     describe,
     presentable,
@@ -21,12 +21,12 @@ from reservoir.model.events import Event
 
 CONNECT_SECONDS = 5
 PING_SECONDS = 20
-CHECK_SECONDS = 0.25
-NO_TIMEOUT_SECONDS = 1e9  # the forwarder has its own
+CHECK_SECONDS = 0.25  # how often a publish looks whether the client has closed
+NO_TIMEOUT_SECONDS = 1e9  # the client demands a timeout, but the forwarder applies its own
 
 _SUBJECT = re.compile(r"[^\s.*>]+(\.[^\s.*>]+)*")
-_TOO_LARGE_FOR_STREAM = (10054, 10097)  # JetStream's err_code for the message, and its headers
-_ID_IN_PROCESS = 10158
+_TOO_LARGE_FOR_STREAM = (10054, 10097)  # JetStream's err_codes for the body and the headers
+_ID_IN_PROCESS = 10158  # its err_code for an id whose message is not stored yet
 
 
 class _Refusal(msgspec.Struct):
@@ -41,7 +41,7 @@ class _Ack(msgspec.Struct):
     error: _Refusal | None = None
 
     def knows_only_the_id(self) -> bool:
-        """The stream has seen the id, and has no message under it. Versions differ in wording."""
+        """Whether the stream has the id but no message for it. Versions say so differently."""
         if self.error:
             return self.error.err_code == _ID_IN_PROCESS
         return self.duplicate and self.seq == 0
@@ -70,7 +70,7 @@ class NatsSink(Sink):
         except ValueError:
             valid = False
         if not valid or "?" in url or not url.isprintable():
-            # Without the URL, which may hold a password.
+            # The message leaves out the URL, which may hold a password.
             raise InvalidRequest("a NATS URL is nats://host:port/subject, with no wildcards")
         # The extra asks for a newer client, but an older one may have been installed without it.
         client_version = [int(n) for n in re.findall(r"\d+", nats.aio.client.__version__)]
@@ -82,11 +82,8 @@ class NatsSink(Sink):
         self._user = unquote(parts.username or "")
         self._password = None if parts.password is None else unquote(parts.password)
         self._secrets = [self._password or self._user]
-        self._connections: list[_Connection] = []  # all but the last only await their acks
+        self._connections: list[_NatsConnection] = []  # only the last takes new sends
         self._connecting = asyncio.Lock()
-
-    def __repr__(self) -> str:
-        return f"<NatsSink {self.name}>"
 
     async def send(self, events: list[Event]) -> Failure | None:
         from nats.errors import Error, NoRespondersError
@@ -102,23 +99,24 @@ class NatsSink(Sink):
                 size, limit = _message_bytes(event.body, headers), connection.client.max_payload
                 if size > limit:
                     return Failure(
-                        Kind.REJECTED, f"{size} bytes with headers; the server takes {limit}"
+                        FailureKind.REJECTED, f"{size} bytes with headers; the server takes {limit}"
                     )
                 ack = await connection.publish(self._subject, event.body, headers)
                 if not ack.knows_only_the_id():
                     break
         except NoRespondersError:
-            return Failure(Kind.OUTAGE, f"no stream takes the subject {self._subject}")
+            return Failure(FailureKind.OUTAGE, f"no stream takes the subject {self._subject}")
         except (msgspec.DecodeError, UnicodeDecodeError):
-            return Failure(Kind.OUTAGE, "the reply is not a stream's ack")
+            return Failure(FailureKind.OUTAGE, "the reply is not a stream's ack")
         except (Error, OSError) as error:
-            return Failure(Kind.OUTAGE, describe(error, self._secrets))
+            return Failure(FailureKind.OUTAGE, describe(error, self._secrets))
         if refusal := ack.error:
-            kind = Kind.REJECTED if refusal.err_code in _TOO_LARGE_FOR_STREAM else Kind.OUTAGE
+            too_large = refusal.err_code in _TOO_LARGE_FOR_STREAM
+            kind = FailureKind.REJECTED if too_large else FailureKind.OUTAGE
             text = f"JetStream error {refusal.err_code}: {refusal.description}"
             return Failure(kind, presentable(text, self._secrets))
         if not ack.stream or ack.seq < 1:
-            return Failure(Kind.OUTAGE, "the ack does not say where the event was stored")
+            return Failure(FailureKind.OUTAGE, "the ack does not say where the event was stored")
         return None
 
     async def close(self) -> None:
@@ -127,20 +125,20 @@ class NatsSink(Sink):
         for connection in connections:
             await connection.close()
 
-    async def _connected(self) -> "_Connection":
+    async def _connected(self) -> "_NatsConnection":
         async with self._connecting:
             for old in self._connections[:]:
                 if not old.takes_more() and not old.awaited_acks:
                     await old.close()
                     self._connections.remove(old)
             if not self._connections or not self._connections[-1].takes_more():
-                self._connections.append(_Connection())
+                self._connections.append(_NatsConnection())
                 await self._connections[-1].open(self._server, self._user, self._password)
             return self._connections[-1]
 
 
-class _Connection:
-    """Ends at its first error. The forwarder decides when to try again, not the client."""
+class _NatsConnection:
+    """A connection that ends at its first error. The forwarder decides when to try again."""
 
     def __init__(self) -> None:
         from nats.aio.client import Client
@@ -162,7 +160,7 @@ class _Connection:
             await self.client.connect(
                 server,
                 allow_reconnect=False,
-                # Even so, the first connection would be tried for two minutes; zero is for ever.
+                # By default the first connection is still retried for two minutes. 0 is no limit.
                 max_reconnect_attempts=1,
                 reconnect_time_wait=0,
                 connect_timeout=CONNECT_SECONDS,
@@ -182,14 +180,14 @@ class _Connection:
             self.client.request(subject, body, NO_TIMEOUT_SECONDS, headers=headers)
         )
         try:
-            # The client would go on waiting for an ack that can no longer come.
+            # Watch the connection too: the client goes on waiting for an ack after it has ended.
             while not reply.done():
                 if self._ended.done():
                     raise self._ended.result()
                 await asyncio.wait(
                     (reply, self._ended), timeout=CHECK_SECONDS, return_when=asyncio.FIRST_COMPLETED
                 )
-                if self.client.is_closed:  # if it fails to flush as it closes, it calls no callback
+                if self.client.is_closed:  # it calls no callback if its last flush fails
                     await self._end(self.client.last_error)
             return msgspec.json.decode(reply.result().data, type=_Ack)
         finally:
@@ -207,7 +205,7 @@ class _Connection:
 
 
 def _headers(event: Event, message_id: str) -> dict[str, str]:
-    """Headers named Nats-* are commands to the stream: Nats-Rollup would empty it."""
+    """Leaves out kept headers named Nats-*, which are commands: Nats-Rollup empties a stream."""
     kept = {
         name: value
         for name, value in event.headers.items()

@@ -10,12 +10,12 @@ from reservoir.forward import ForwardSettings
 from reservoir.forward.rules.policy import Policy
 from reservoir.forward.rules.rejections import earlier_run
 from reservoir.forward.rules.send_queue import Action
-from reservoir.forward.sinks.base import Failure, Kind, Sink
+from reservoir.forward.sinks.base import Failure, FailureKind, Sink
 
-REJECTED = Failure(Kind.REJECTED, "HTTP 400")
-REFUSED = Failure(Kind.OUTAGE, "cannot connect")
-FAILED = Failure(Kind.FAILED, "HTTP 500")
-DROPPED = Failure(Kind.DROPPED, "no valid answer")
+REJECTED = Failure(FailureKind.REJECTED, "HTTP 400")
+REFUSED = Failure(FailureKind.OUTAGE, "cannot connect")
+FAILED = Failure(FailureKind.FAILED, "HTTP 500")
+DROPPED = Failure(FailureKind.DROPPED, "no valid answer")
 
 
 class Crash(Exception):
@@ -123,7 +123,7 @@ class Simulation:
             while send := policy.next_send(self.now):
                 self._send(send)
             self._record()
-            if not (claim := policy.wanted(self.now, settled=True)):
+            if not (claim := policy.next_claim(self.now, recorded=True)):
                 return False
             policy.claimed(claim, rows := self._claim(claim), self.now)
             if not rows:
@@ -136,7 +136,7 @@ class Simulation:
         failure = self.downstream(seqs, self.now)
         seconds = self.latency(seqs)
         if seconds > send.timeout_seconds:
-            seconds, failure = send.timeout_seconds, Failure(Kind.FAILED, "no answer")
+            seconds, failure = send.timeout_seconds, Failure(FailureKind.FAILED, "no answer")
         answered_at = self.now + seconds
         heapq.heappush(self._answers, (answered_at, len(self.sends), send, failure))
 
@@ -155,13 +155,13 @@ class Simulation:
         return rows
 
     def _record(self):
-        for action, rows, error, delay_seconds in self.policy.verdicts:
+        for action, rows, error, delay_seconds in self.policy.outcomes:
             for row in rows:
-                assert row.held, "two verdicts on one claim"
+                assert row.held, "two outcomes on one claim"
                 row.held, row.due_at = False, self.now + delay_seconds
                 row.error = error or row.error
                 if action is Action.ACK:
                     self.delivered[self.rows.pop(row.seq).seq] = self.now
                 elif action is Action.DEAD_LETTER:
                     self.dead[self.rows.pop(row.seq).seq] = error
-        self.policy.verdicts.clear()
+        self.policy.outcomes.clear()

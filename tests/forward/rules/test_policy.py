@@ -3,8 +3,8 @@ from random import Random
 
 import pytest
 
-from reservoir.forward.rules.pace import State
-from reservoir.forward.sinks.base import Failure, Kind
+from reservoir.forward.rules.pace import PaceState
+from reservoir.forward.sinks.base import Failure, FailureKind
 from tests.forward.rules.simulation import DROPPED, FAILED, REFUSED, REJECTED, Crash, Simulation
 
 HOUR = 3600
@@ -44,7 +44,7 @@ def test_an_outage_that_begins_in_full_flow_is_only_probed(failure):
 
 def test_nothing_is_held_while_backing_off():
     run = Simulation(down(0, HOUR)).append(100).run(600)
-    assert run.policy.pace.state is State.BACKOFF
+    assert run.policy.pace.state is PaceState.BACKOFF
     assert not any(row.held for row in run.rows.values())
 
 
@@ -121,14 +121,16 @@ def test_no_event_lags_behind_once_an_outage_is_over(failure):
 
 @pytest.mark.parametrize(("asked", "waited"), [(7, 7), (10**9, 300)])
 def test_retry_after_holds_every_event_up_to_its_cap(asked, waited):
-    run = Simulation(down(0, 1, Failure(Kind.OUTAGE, "HTTP 429", asked))).append(20).run(HOUR)
+    run = (
+        Simulation(down(0, 1, Failure(FailureKind.OUTAGE, "HTTP 429", asked))).append(20).run(HOUR)
+    )
     assert run.sends[1][0] == pytest.approx(waited, abs=0.02)
     assert len(run.delivered) == 20
 
 
 def test_a_late_success_does_not_cut_retry_after_short():
     run = Simulation(
-        failing({5}, Failure(Kind.OUTAGE, "HTTP 429", 60)),
+        failing({5}, Failure(FailureKind.OUTAGE, "HTTP 429", 60)),
         latency=lambda seqs: 0.01 if seqs == [5] else 0.2,
     )
     run.append(100).run(59)
@@ -190,7 +192,7 @@ def test_an_event_that_recovers_within_suspect_seconds_is_delivered():
     assert len(run.trickle(100, 1).delivered) == 100
 
 
-def test_an_accused_event_is_not_dead_lettered_during_an_outage():
+def test_an_event_with_enough_strikes_is_not_dead_lettered_during_an_outage():
     run = Simulation(lambda seqs, now: REFUSED if 1 < now < 2 else FAILED if now > 1 or 1 in seqs
                      else None)  # fmt: skip
     assert run.append(20).run(HOUR).dead == {}
@@ -202,7 +204,9 @@ def test_max_strikes_none_retries_for_ever():
 
 
 def test_an_event_that_is_always_told_to_wait_is_kept_and_lets_the_rest_through():
-    run = Simulation(failing({1}, Failure(Kind.OUTAGE, "HTTP 429", 60))).append(100).run(HOUR)
+    run = (
+        Simulation(failing({1}, Failure(FailureKind.OUTAGE, "HTTP 429", 60))).append(100).run(HOUR)
+    )
     assert (list(run.rows), run.dead) == ([1], {})
     assert max(run.delivered.values()) < 200
 
@@ -266,7 +270,7 @@ def test_a_downstream_that_rejects_everything_costs_a_hundred_events_at_most(nam
     run = Simulation(down(start, 150, REJECTED), **named)
     run.latency = lambda _: 0.05 if run.now < start else 0.001
     run.append(300).run(start).append(300).run(149)
-    assert (len(run.dead), run.policy.pace.state) == (100, State.BACKOFF)
+    assert (len(run.dead), run.policy.pace.state) == (100, PaceState.BACKOFF)
     assert sum(at > 90 for at, _ in run.sends) < 60 * 7
     assert len(run.run(60).delivered) == 500
 
@@ -288,12 +292,12 @@ def test_good_events_get_past_a_thousand_that_are_really_bad(good, bad_after):
     assert sorted(run.delivered) == list(wanted)
 
 
-def test_really_bad_events_are_all_set_aside_as_good_ones_arrive():
+def test_really_bad_events_are_all_dead_lettered_as_good_ones_arrive():
     run = Simulation(failing(range(1, 1001), REJECTED)).append(1000).trickle(10, 31)
     assert (len(run.dead), len(run.delivered)) == (1000, 10)
 
 
-def test_a_lone_rejection_is_set_aside_at_once_after_a_run_has_ended():
+def test_a_lone_rejection_is_dead_lettered_at_once_after_a_run_has_ended():
     run = Simulation(lambda seqs, now: REJECTED if now < 60 or seqs == [201] else None)
     assert 201 in run.append(200).run(120).kill().append(1).run(0.02).dead
 
@@ -307,7 +311,7 @@ def test_rejections_mixed_with_failures_give_no_strikes():
     assert (list(run.dead.values()), len(run.delivered)) == (["HTTP 400"] * 100, 400)
 
 
-def test_max_rejections_none_believes_every_rejection():
+def test_max_rejections_none_dead_letters_every_rejection():
     run = Simulation(down(0, HOUR, REJECTED), max_rejections=None)
     assert len(run.append(500).run(5).dead) == 500
 
@@ -455,7 +459,7 @@ def test_an_outbox_never_dead_letters():
     assert (list(run.delivered), run.dead) == ([1, 2], {})
 
 
-def test_stopping_hands_back_everything_whatever_was_going_on():
+def test_stopping_gives_back_everything_whatever_was_going_on():
     for seed in SEEDS:
         run = Simulation(failing(range(1, 200, 7)), seed=seed).append(200).run(0.02 * (seed + 1))
         run.policy.stop()

@@ -6,7 +6,7 @@ import pytest
 
 from reservoir import InvalidRequest
 from reservoir.forward import BadEvent, Forwarder, Outage
-from reservoir.forward.sinks.base import Kind
+from reservoir.forward.sinks.base import FailureKind
 from reservoir.forward.sinks.function import FunctionSink
 from tests.forward.harness import dead_letters, drain, forwarding, metric, numbered, until_figure
 
@@ -47,19 +47,19 @@ async def test_a_generator_acknowledges_nothing(outcome_of):
     def generator(event):
         yield
 
-    assert (await outcome_of(generator)).kind is Kind.OUTAGE
+    assert (await outcome_of(generator)).kind is FailureKind.OUTAGE
 
 
 @pytest.mark.parametrize("is_async", [False, True])
 @pytest.mark.parametrize(
     ("error", "failure"),
     [
-        (BadEvent("no\nsku"), (Kind.REJECTED, "no sku", 0)),
-        (Outage("busy", retry_after_seconds=3), (Kind.OUTAGE, "Outage: busy", 3)),
-        (KeyError("sku"), (Kind.FAILED, "KeyError: 'sku'", 0)),
-        (TimeoutError(), (Kind.FAILED, "TimeoutError", 0)),
-        (SystemExit(1), (Kind.FAILED, "SystemExit: 1", 0)),
-        (OSError("at db://me:p@ss@db:1/x?k=v"), (Kind.FAILED, "OSError: at db://db:1", 0)),
+        (BadEvent("no\nsku"), (FailureKind.REJECTED, "no sku", 0)),
+        (Outage("busy", retry_after_seconds=3), (FailureKind.OUTAGE, "Outage: busy", 3)),
+        (KeyError("sku"), (FailureKind.FAILED, "KeyError: 'sku'", 0)),
+        (TimeoutError(), (FailureKind.FAILED, "TimeoutError", 0)),
+        (SystemExit(1), (FailureKind.FAILED, "SystemExit: 1", 0)),
+        (OSError("at db://me:p@ss@db:1/x?k=v"), (FailureKind.FAILED, "OSError: at db://db:1", 0)),
     ],
 )
 async def test_each_exception_has_its_meaning(outcome_of, error, failure, is_async):

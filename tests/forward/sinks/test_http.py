@@ -12,7 +12,7 @@ from standardwebhooks import Webhook, WebhookVerificationError
 
 from reservoir import InvalidRequest, NewEvent
 from reservoir.forward import HttpSink
-from reservoir.forward.sinks.base import Kind
+from reservoir.forward.sinks.base import FailureKind
 from reservoir.forward.sinks.http import retry_after_seconds
 from tests.forward.harness import (
     SECRET,
@@ -99,9 +99,9 @@ async def test_kept_headers_override_nothing_that_matters(buffer, downstream):
     ("kind", "statuses"),
     [
         (None, [200, 202, 204]),
-        (Kind.REJECTED, [400, 413, 415, 422]),
-        (Kind.OUTAGE, [429]),
-        (Kind.FAILED, [304, 401, 403, 404, 405, 408, 409, 410, 500, 502, 503, 504]),
+        (FailureKind.REJECTED, [400, 413, 415, 422]),
+        (FailureKind.OUTAGE, [429]),
+        (FailureKind.FAILED, [304, 401, 403, 404, 405, 408, 409, 410, 500, 502, 503, 504]),
     ],
 )
 async def test_each_status_has_its_meaning(send_one, downstream, kind, statuses):
@@ -113,28 +113,31 @@ async def test_each_status_has_its_meaning(send_one, downstream, kind, statuses)
 
 async def test_the_statuses_that_reject_can_be_chosen(send_one, downstream):
     downstream.answer = lambda _: 409
-    assert (await send_one(reject_statuses=[409])).kind is Kind.REJECTED
+    assert (await send_one(reject_statuses=[409])).kind is FailureKind.REJECTED
     downstream.answer = lambda _: 400
-    assert (await send_one(reject_statuses=[])).kind is Kind.FAILED
+    assert (await send_one(reject_statuses=[])).kind is FailureKind.FAILED
 
 
 @pytest.mark.parametrize("status", [301, 302, 307])
 async def test_a_redirect_is_not_followed(send_one, downstream, status):
     downstream.answer = lambda _: web.Response(status=status, headers={"Location": "/other"})
-    assert (await send_one())[:2] == (Kind.FAILED, f"HTTP {status}: redirects are not followed")
+    assert (await send_one())[:2] == (
+        FailureKind.FAILED,
+        f"HTTP {status}: redirects are not followed",
+    )
     assert [request.path for request in downstream.seen] == ["/hook"]
 
 
 async def test_a_refused_connection_is_an_outage_and_a_broken_one_may_not_be(send_one, downstream):
     downstream.answer = lambda _: downstream.raw.transport.abort() or 500
-    assert (await send_one()).kind is Kind.DROPPED
+    assert (await send_one()).kind is FailureKind.DROPPED
     await downstream.stop()
-    assert (await send_one())[:2] == (Kind.OUTAGE, "cannot connect: Connection refused")
+    assert (await send_one())[:2] == (FailureKind.OUTAGE, "cannot connect: Connection refused")
 
 
 async def test_retry_after_makes_a_failure_an_outage(send_one, downstream):
     downstream.answer = lambda _: web.Response(status=503, headers={"Retry-After": "12"})
-    assert await send_one() == (Kind.OUTAGE, "HTTP 503", 12)
+    assert await send_one() == (FailureKind.OUTAGE, "HTTP 503", 12)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import pytest
 
 from reservoir import InvalidRequest
 from reservoir.forward import HttpSink
-from reservoir.forward.sinks.base import Kind
+from reservoir.forward.sinks.base import FailureKind
 from tests.support import free_port, program
 
 OK = b"HTTP/1.1 200 OK\r\n"
@@ -159,7 +159,7 @@ async def test_a_final_2xx_is_a_delivery_whatever_surrounds_it(serve, send, step
 
 @pytest.mark.parametrize("steps", NO_DELIVERIES.values(), ids=NO_DELIVERIES)
 async def test_nothing_else_is_a_delivery_or_a_rejection(serve, send, steps):
-    assert (await send((await serve(*steps)).url)).kind in (Kind.FAILED, Kind.DROPPED)
+    assert (await send((await serve(*steps)).url)).kind in (FailureKind.FAILED, FailureKind.DROPPED)
 
 
 async def test_a_connections_last_status_does_not_answer_its_next_request(serve, events):
@@ -167,7 +167,7 @@ async def test_a_connections_last_status_does_not_answer_its_next_request(serve,
     async with http_sink(server.url) as sink:
         assert await sink.send(events) is None
         server.steps = [hang_up]
-        assert (await sink.send(events)).kind is Kind.DROPPED
+        assert (await sink.send(events)).kind is FailureKind.DROPPED
     assert len(server.writers) == 1
 
 
@@ -178,7 +178,7 @@ async def test_a_reply_that_came_unasked_does_not_answer_the_next_request(serve,
         server.writers[0].write(OK + EMPTY)
         await asyncio.sleep(0.05)
         server.steps = [b"HTTP/1.1 500 Oops\r\n" + EMPTY]
-        assert (await sink.send(events)).kind is Kind.FAILED
+        assert (await sink.send(events)).kind is FailureKind.FAILED
 
 
 @pytest.mark.parametrize("stall", ["a stalled head", "a stalled body"])
@@ -189,7 +189,7 @@ async def test_the_rest_of_a_2xx_does_not_outlast_a_short_timeout(serve, send, s
 
 async def test_a_rejection_with_a_long_header_is_still_one(serve, send):
     server = await serve(b"HTTP/1.1 422 No\r\nX: " + b"a" * 9000 + b"\r\n" + EMPTY)
-    assert (await send(server.url)).kind is Kind.REJECTED
+    assert (await send(server.url)).kind is FailureKind.REJECTED
 
 
 @pytest.mark.parametrize("status", [400, 409, 413, 415, 422])
@@ -197,12 +197,16 @@ async def test_a_rejection_with_a_long_header_is_still_one(serve, send):
 async def test_a_rejection_with_retry_after_is_temporary(serve, send, status, when):
     head = b"HTTP/1.1 %d No\r\nDate: Sun, 01 Jan 2040 00:00:00 GMT\r\nRetry-After: %s\r\n"
     server = await serve(head % (status, when) + EMPTY)
-    assert await send(server.url, reject_statuses=[status]) == (Kind.OUTAGE, f"HTTP {status}", 7)
+    assert await send(server.url, reject_statuses=[status]) == (
+        FailureKind.OUTAGE,
+        f"HTTP {status}",
+        7,
+    )
 
 
 async def test_an_unreadable_retry_after_still_means_not_never(serve, send):
     server = await serve(b"HTTP/1.1 413 No\r\nretry-after: soon\r\n" + EMPTY)
-    assert (await send(server.url)).kind is Kind.FAILED
+    assert (await send(server.url)).kind is FailureKind.FAILED
 
 
 # Where, and as, it was typed
@@ -302,10 +306,15 @@ async def test_a_tunnel_keeps_each_partys_credentials_from_the_other(
     url = f"https://me:pw@127.0.0.1:{target.port}/a%2fb"
 
     failure = await send(url, proxy=with_login(proxy))
-    assert (failure.kind, "CERTIFICATE_VERIFY_FAILED" in failure.error) == (Kind.OUTAGE, True)
+    assert (failure.kind, "CERTIFICATE_VERIFY_FAILED" in failure.error) == (
+        FailureKind.OUTAGE,
+        True,
+    )
     trusting = ssl.create_default_context(cafile=cert)
     monkeypatch.setattr("aiohttp.connector._SSL_CONTEXT_VERIFIED", trusting)
-    assert (await send(url, proxy=with_login(proxy))).kind is Kind.FAILED  # the target's own 502
+    assert (
+        await send(url, proxy=with_login(proxy))
+    ).kind is FailureKind.FAILED  # the target's own 502
     target.steps = [OK + CHUNKED + b"zz\r\n"]
     assert await send(url, proxy=with_login(proxy)) is None
 
@@ -330,7 +339,7 @@ async def test_a_proxys_own_error_blames_no_event_and_tells_no_secret(serve, sen
     proxy = await serve(f"HTTP/1.1 {head}\r\n\r\n{quoted}".encode(), hang_up)
     options = {"proxy": with_login(proxy), "reject_statuses": range(400, 600)}
     failure = await send(f"{scheme}://127.0.0.1:9/", **options)
-    assert failure.kind is Kind.OUTAGE
+    assert failure.kind is FailureKind.OUTAGE
     assert "proxy" in failure.error
     assert head[:3] in failure.error
     assert [word for word in quoted.split() if word in failure.error] == []
@@ -338,19 +347,22 @@ async def test_a_proxys_own_error_blames_no_event_and_tells_no_secret(serve, sen
 
 async def test_a_rejection_that_a_proxy_passes_on_is_still_one(serve, send):
     proxy = await serve(b"HTTP/1.1 400 No\r\nProxy-Status: edge\r\n" + EMPTY)
-    assert (await send("http://127.0.0.1:9/", proxy=proxy.url)).kind is Kind.REJECTED
+    assert (await send("http://127.0.0.1:9/", proxy=proxy.url)).kind is FailureKind.REJECTED
 
 
 @pytest.mark.parametrize("steps", [[hang_up], [OK + b"\r\n", hang_up], [OK + b"\0\r\n\r\n"]])
 async def test_a_tunnel_that_fails_is_an_outage_even_after_a_200(serve, send, steps):
     proxy = await serve(*steps)
-    assert (await send("https://127.0.0.1:9/", proxy=proxy.url)).kind is Kind.OUTAGE
+    assert (await send("https://127.0.0.1:9/", proxy=proxy.url)).kind is FailureKind.OUTAGE
 
 
 async def test_a_proxy_that_is_down_is_named_and_not_gone_around(serve, send):
     target = await serve(OK + EMPTY)
     failure = await send(target.url, proxy=f"http://127.0.0.1:{free_port()}")
-    assert failure[:2] == (Kind.OUTAGE, "cannot connect through the proxy: Connection refused")
+    assert failure[:2] == (
+        FailureKind.OUTAGE,
+        "cannot connect through the proxy: Connection refused",
+    )
     assert target.heads == []
 
 
