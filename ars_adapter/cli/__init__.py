@@ -4,11 +4,11 @@ from typing import NoReturn
 
 import click
 
-from ars_adapter.cli.commands import board_export, import_legacy, restore, snapshot, verify
-from ars_adapter.cli.options import check_environment
-from ars_adapter.cli.serve import serve
+from ars_adapter.cli.account_commands import board_export, import_legacy, restore, snapshot, verify
+from ars_adapter.cli.group import serve
+from ars_adapter.cli.settings import check_environment
 from ars_adapter.cli.terminal import run
-from reservoir.cli.kit.invocation import refuse_lost_flags
+from reservoir.cli.kit.environment import refuse_lost_flags
 
 __all__ = ["main"]
 

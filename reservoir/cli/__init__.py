@@ -7,8 +7,8 @@ import click
 
 from reservoir.cli.append import append
 from reservoir.cli.dead_letters import dead_letters
+from reservoir.cli.group import serve
 from reservoir.cli.kit.terminal import EXIT_INTERRUPTED, Failure, printable
-from reservoir.cli.serve import serve
 from reservoir.cli.status import status
 from reservoir.cli.upkeep import backup, check, prune
 from reservoir.model.errors import ReservoirError

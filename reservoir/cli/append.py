@@ -24,9 +24,9 @@ from reservoir import (
     Reservoir,
     ReservoirError,
 )
-from reservoir.cli.command import INGRESS_SECTIONS, Command, database_path, ingress_keywords
 from reservoir.cli.kit.terminal import EXIT_INTERRUPTED, Failure, counted
 from reservoir.cli.kit.values import COUNT, DURATION, TEXT
+from reservoir.cli.opening import INGRESS_SECTIONS, Command, database_path, ingress_keywords
 from reservoir.cli.records import CHUNK_BYTES, read_records
 from reservoir.cli.settings import Settings
 from reservoir.model.json_records import Format, Malformed, Record

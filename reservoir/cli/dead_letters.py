@@ -10,9 +10,9 @@ import click
 
 from reservoir import CapacityRefused, Event
 from reservoir.api.dead_letters import why_left
-from reservoir.cli.command import Command, open_to_look, open_to_mend
 from reservoir.cli.kit.terminal import Failure, counted, printable, size_text
 from reservoir.cli.kit.values import COUNT
+from reservoir.cli.opening import Command, open_to_look, open_to_mend
 from reservoir.cli.settings import Settings
 from reservoir.model.limits import MIB
 

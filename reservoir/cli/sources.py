@@ -10,7 +10,7 @@ from typing import Any
 from click import UsageError
 from pydantic import ValidationError
 
-from reservoir.cli.kit.invocation import without_links
+from reservoir.cli.kit.environment import without_links
 from reservoir.cli.settings import Settings
 
 MAX_CONFIG_BYTES = 1024 * 1024

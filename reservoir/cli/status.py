@@ -11,8 +11,8 @@ from rich.live import Live
 from rich.text import Text
 
 from reservoir import Reservoir, Snapshot
-from reservoir.cli.command import Command, open_to_look
 from reservoir.cli.kit.terminal import counted, duration_text, printable, size_text
+from reservoir.cli.opening import Command, open_to_look
 from reservoir.cli.settings import Settings
 
 WATCH_INTERVAL_SECONDS = 1.0

@@ -5,8 +5,8 @@ from pathlib import Path
 import click
 
 from reservoir import Snapshot
-from reservoir.cli.command import Command, open_to_look, open_to_mend
 from reservoir.cli.kit.terminal import Failure, counted, printable, size_text
+from reservoir.cli.opening import Command, open_to_look, open_to_mend
 from reservoir.cli.settings import Settings
 
 

@@ -46,7 +46,11 @@ def downstream(answer):
 
 def patched(code):
     """The command, with `code` run first."""
-    return sys.executable, "-c", f"from reservoir.cli import main, service\n{code}\nmain()"
+    return (
+        sys.executable,
+        "-c",
+        f"from reservoir.cli import main, server_process as service\n{code}\nmain()",
+    )
 
 
 def test_it_serves_on_loopback_and_logs_changes_of_posture_but_no_requests(cli, db):
@@ -176,7 +180,9 @@ def test_a_close_that_hangs_does_not_keep_the_process_alive(db):
 @pytest.fixture
 def refusal(cli, db, monkeypatch):
     """The error of a `serve` that has to stop before it opens the file."""
-    monkeypatch.setattr("reservoir.cli.service.log_to_stderr", lambda: pytest.fail("it went on"))
+    monkeypatch.setattr(
+        "reservoir.cli.server_process.log_to_stderr", lambda: pytest.fail("it went on")
+    )
 
     def serve(*flags):
         port = [] if "--port" in flags else ["--port", 0]

@@ -7,7 +7,7 @@ import pytest
 from click import UsageError
 
 from reservoir import Limits, Reservoir, Retention
-from reservoir.cli.serve import serve
+from reservoir.cli.group import serve
 from reservoir.cli.settings import Section, Settings
 from reservoir.cli.sources import flag_name, load_settings
 

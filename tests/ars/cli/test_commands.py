@@ -8,8 +8,8 @@ from typing import NamedTuple
 import pytest
 
 from ars_adapter.cli import main
-from ars_adapter.cli.options import server_settings
-from ars_adapter.cli.serve import serve
+from ars_adapter.cli.group import serve
+from ars_adapter.cli.settings import server_settings
 from ars_adapter.cli.values import Amount
 from reservoir.http import HttpSettings
 from tests.ars.harness import BY, contents, count, populate

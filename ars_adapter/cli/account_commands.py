@@ -6,9 +6,9 @@ from typing import IO, Any
 import click
 
 from ars_adapter import legacy
-from ars_adapter.cli import options
-from ars_adapter.cli.options import one_account, server_settings
+from ars_adapter.cli import settings as options
 from ars_adapter.cli.progress import shown_progress
+from ars_adapter.cli.settings import one_account, server_settings
 from ars_adapter.cli.terminal import printable
 from ars_adapter.objects import ObjectStore
 from ars_adapter.objects.layout import Layout

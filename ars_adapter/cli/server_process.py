@@ -11,7 +11,7 @@ from typing import Any
 import uvloop
 from prometheus_client import CollectorRegistry, ProcessCollector
 
-from ars_adapter.cli.options import built, server_settings
+from ars_adapter.cli.settings import built, server_settings
 from ars_adapter.cli.terminal import log_to_stderr
 from ars_adapter.server.accounts import Accounts
 from ars_adapter.server.http import create_app

@@ -13,7 +13,7 @@ from ars_adapter.model.settings import ArsSettings, ResidentWindow, check_accoun
 from ars_adapter.objects import open_objects
 from ars_adapter.server.settings import ServerSettings
 from reservoir import Limits
-from reservoir.cli.kit.invocation import without_links
+from reservoir.cli.kit.environment import without_links
 
 T = TypeVar("T")
 Command = Callable[..., None]

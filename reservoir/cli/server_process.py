@@ -14,8 +14,8 @@ from aiohttp import web
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from reservoir import AsyncReservoir, ReservoirClosed
-from reservoir.cli.command import database_path, ingress_keywords
 from reservoir.cli.kit.terminal import EXIT_FAILED, Failure, counted, log_to_stderr
+from reservoir.cli.opening import database_path, ingress_keywords
 from reservoir.cli.settings import (
     AccessSection,
     ForwardSection,

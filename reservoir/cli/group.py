@@ -2,7 +2,7 @@
 
 import click
 
-from reservoir.cli.command import INGRESS_SECTIONS, Command
+from reservoir.cli.opening import INGRESS_SECTIONS, Command
 from reservoir.cli.settings import (
     AccessSection,
     DownstreamSection,
@@ -29,6 +29,6 @@ from reservoir.cli.settings import (
 def serve(settings: Settings) -> None:
     """Take events over HTTP, for consumers or to forward."""
     # Imported here, so that no other command waits for aiohttp.
-    from reservoir.cli import service
+    from reservoir.cli import server_process
 
-    service.run(settings)
+    server_process.run(settings)

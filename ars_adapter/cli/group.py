@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
-from ars_adapter.cli import options
-from ars_adapter.cli.options import flag, setting
+from ars_adapter.cli import settings as options
+from ars_adapter.cli.settings import flag, setting
 from ars_adapter.cli.values import COUNT, DURATION
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -52,6 +52,6 @@ def _token(text: str) -> str:
 def serve(**flags: Any) -> None:
     """Serve the tools over HTTP, and mirror every account in the data folder."""
     # Here, so that no other command waits for aiohttp to be imported.
-    from ars_adapter.cli import service
+    from ars_adapter.cli import server_process
 
-    service.run(flags)
+    server_process.run(flags)

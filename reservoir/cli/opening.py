@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from reservoir import Reservoir
-from reservoir.cli.kit.invocation import refuse_lost_flags
+from reservoir.cli.kit.environment import refuse_lost_flags
 from reservoir.cli.kit.values import SWITCH, Kind
 from reservoir.cli.settings import (
     DurabilitySection,
