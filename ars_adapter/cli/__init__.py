@@ -5,28 +5,24 @@ from typing import NoReturn
 import click
 
 from ars_adapter.cli.account_commands import board_export, import_legacy, restore, snapshot, verify
-from ars_adapter.cli.group import serve
-from ars_adapter.cli.settings import check_environment
-from ars_adapter.cli.terminal import run
-from reservoir.cli.kit.environment import refuse_lost_flags
-
-__all__ = ["main"]
+from ars_adapter.cli.settings import SERVE_SECTIONS, ArsCliSettings, ArsCommand
+from reservoir.cli.kit.exits import run_and_exit
+from reservoir.cli.kit.flags import CONTEXT_SETTINGS
 
 
-class _Commands(click.Group):
-    def resolve_command(
-        self, ctx: click.Context, args: list[str]
-    ) -> tuple[str | None, click.Command | None, list[str]]:
-        name, command, arguments = super().resolve_command(ctx, args)
-        if command:
-            refuse_lost_flags(command, ctx, arguments)
-        return name, command, arguments
+@click.command(cls=ArsCommand, sections=SERVE_SECTIONS)
+def serve(settings: ArsCliSettings) -> None:
+    """Serve the tools over HTTP, and mirror every account in the data folder."""
+    # Imported here, so that no other command waits for aiohttp.
+    from ars_adapter.cli import server_process
+
+    server_process.run(settings)
 
 
 @click.group(
-    cls=_Commands,
+    "ars",
     commands=[serve, restore, verify, snapshot, import_legacy, board_export],
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    context_settings=CONTEXT_SETTINGS,
 )
 @click.version_option(package_name="ingress-reservoir")
 def _commands() -> None:
@@ -34,8 +30,7 @@ def _commands() -> None:
 
     Each flag may also be set in the environment: --data is ARS_DATA.
     """
-    check_environment(_commands)
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:
-    run(_commands, "ars", arguments)
+    run_and_exit(_commands, arguments)

@@ -1,32 +1,30 @@
 """The commands that work on one account. All are safe beside its server."""
 
-from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import click
 
 from ars_adapter import legacy
-from ars_adapter.cli import settings as options
 from ars_adapter.cli.progress import shown_progress
-from ars_adapter.cli.settings import one_account, server_settings
-from ars_adapter.cli.terminal import printable
-from ars_adapter.objects import ObjectStore
+from ars_adapter.cli.settings import ACCOUNT_SECTIONS, ALARM_SECTIONS, ArsCliSettings, ArsCommand
 from ars_adapter.objects.layout import Layout
 from ars_adapter.recovery import restoring
-from ars_adapter.server.settings import ServerSettings, database_path
+from ars_adapter.server.settings import database_path
 from ars_adapter.store import ArsStore
 from reservoir import InvalidRequest, ReservoirError
+from reservoir.cli.kit.exits import CommandFailed
+from reservoir.cli.kit.terminal import printable
 
 
-@click.command()
-@one_account
-def restore(data: Path, objects: ObjectStore, account: str) -> None:
+@click.command(cls=ArsCommand, sections=ACCOUNT_SECTIONS)
+def restore(settings: ArsCliSettings) -> None:
     """Build an account's database from its objects alone.
 
     It never overwrites a database. A store of the account that is still running elsewhere takes
     no more writes after its next alarm.
     """
-    path = database_path(data, account)
+    account, objects = settings.account, settings.objects
+    path = database_path(settings.data, account)
     with shown_progress() as progress:
         report = restoring.restore(path, account=account, objects=objects, progress=progress)
     _say(f"Restored {path} through change {report.last_seq:,}, as epoch {report.epoch}.")
@@ -35,11 +33,10 @@ def restore(data: Path, objects: ObjectStore, account: str) -> None:
     _fail_on(faults, "the store is restored and can be served, but its objects have faults")
 
 
-@click.command()
-@one_account
-def verify(account: str, **flags: Any) -> None:
+@click.command(cls=ArsCommand, sections=ACCOUNT_SECTIONS)
+def verify(settings: ArsCliSettings) -> None:
     """Check every object, and compare a trial restore with the database."""
-    with _existing(server_settings(flags), account) as store, shown_progress() as progress:
+    with _open_existing(settings) as store, shown_progress() as progress:
         report = store.verify(progress=progress)
     _fail_on(report.problems, "verify found faults")
     _say(
@@ -49,41 +46,40 @@ def verify(account: str, **flags: Any) -> None:
     _list_rows(report.rows)
 
 
-@click.command()
-@one_account
+@click.command(cls=ArsCommand, sections=ACCOUNT_SECTIONS + ALARM_SECTIONS)
 @click.option("--afresh", is_flag=True, help="The old objects are lost for good: start anew here.")
-@options.store
-def snapshot(account: str, afresh: bool, **flags: Any) -> None:
+def snapshot(settings: ArsCliSettings, afresh: bool) -> None:
     """Take a full snapshot now, which mends any gap in the mirrored changes.
 
     It runs a whole alarm, so give it the server's settings.
     """
-    with _existing(server_settings(flags), account) as store, shown_progress() as progress:
-        # A mistyped location would take changes that the real one then never gets.
-        if not afresh and store.status().epoch and not Layout(flags["objects"], account).is_used():
-            error = ReservoirError("not_found", f"account {account} has no objects there")
-            error.action = "Check --objects. If they are lost for good, add --afresh."
-            raise error
+    account = settings.account
+    with _open_existing(settings) as store, shown_progress() as progress:
+        # With a mistyped --objects, changes would count as mirrored and never reach the mirror.
+        if not afresh and store.status().epoch and not Layout(settings.objects, account).is_used():
+            raise CommandFailed(
+                f"account {account} has no objects there. "
+                "Check --objects. If they are lost for good, add --afresh."
+            )
         taken = store.alarm(full=True, afresh=afresh, progress=progress).took_snapshot
     _say("Took a full snapshot." if taken else "The account has had no writes.")
 
 
-@click.command()
+@click.command(cls=ArsCommand, sections=ACCOUNT_SECTIONS + ALARM_SECTIONS)
 @click.argument("file", type=click.File("rb"))
-@one_account
-@options.store
-def import_legacy(file: IO[bytes], account: str, **flags: Any) -> None:
+def import_legacy(settings: ArsCliSettings, file: IO[bytes]) -> None:
     """Import an old ars_state_v1 value into a new account, and mirror it.
 
     It is all or nothing, and safe to repeat. FILE may be - for standard input.
     """
-    settings = server_settings(flags)
-    limit = settings.store.max_body_bytes  # The copy of the source is one body.
+    server = settings.for_server()
+    # The account keeps a copy of the whole file as one body, so the limit on a body applies.
+    limit = server.store.max_body_bytes
     if len(source := file.read(limit + 1)) > limit:
         raise InvalidRequest(f"the file is larger than {limit:,} bytes (--max-body-bytes)")
     state = legacy.parse(source)
     settings.data.mkdir(parents=True, exist_ok=True)
-    with settings.open(account, create=True) as store:
+    with server.open(settings.account, create=True) as store:
         with shown_progress() as progress:
             report = legacy.load(store, state, progress)
         _describe(report, state)
@@ -91,27 +87,27 @@ def import_legacy(file: IO[bytes], account: str, **flags: Any) -> None:
             with shown_progress() as progress:
                 store.alarm(progress=progress)
         except ReservoirError as error:
-            error.args = (f"imported, but not yet mirrored: {error}",)
-            raise
+            why = CommandFailed.of(error)
+            raise CommandFailed(f"imported, but not yet mirrored: {why}", why.exit_code) from None
     _say(f"Mirrored. The source is kept as {report.source_key}.")
 
 
-@click.command()
-@one_account
-def board_export(account: str, **flags: Any) -> None:
+@click.command(cls=ArsCommand, sections=ACCOUNT_SECTIONS)
+def board_export(settings: ArsCliSettings) -> None:
     """Print the board as Markdown."""
-    with _existing(server_settings(flags), account) as store:
+    with _open_existing(settings) as store:
         markdown: str = store.board.export()["markdown"]
     click.echo(markdown.encode(), nl=False)
 
 
-def _existing(settings: ServerSettings, account: str) -> ArsStore:
-    path = database_path(settings.data, account)
+def _open_existing(settings: ArsCliSettings) -> ArsStore:
+    path = database_path(settings.data, settings.account)
     if not path.exists():
-        error = ReservoirError("not_found", f"there is no database {path}")
-        error.action = "Check --data and --account, or get it back with `ars restore`."
-        raise error
-    return settings.open(account, create=False)
+        raise CommandFailed(
+            f"there is no database {path}. "
+            "Check --data and --account, or get it back with `ars restore`."
+        )
+    return settings.for_server().open(settings.account, create=False)
 
 
 def _describe(report: legacy.ImportReport, state: legacy.LegacyState) -> None:
@@ -136,7 +132,7 @@ def _fail_on(faults: list[str], verdict: str) -> None:
     for fault in faults:
         _say(fault)
     if faults:
-        raise click.ClickException(f"{verdict}: {len(faults):,}")
+        raise CommandFailed(f"{verdict}: {len(faults):,}")
 
 
 def _say(line: str) -> None:

@@ -1,65 +1,41 @@
-"""Long work, as it shows on standard error: bars on a terminal, and a few lines in a log."""
+"""Shows long work on standard error: as bars on a terminal, and as a few lines in a log."""
 
 import signal
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import click
-import rich.console
-import rich.progress
+from rich.progress import BarColumn, MofNCompleteColumn, TaskID
 
 from ars_adapter.model.progress import Progress
+from reservoir.cli.kit.stopping import handling_signals
+from reservoir.cli.kit.terminal import progress_bars
 
 _SECONDS_BETWEEN_LINES = 5.0
 
 
 @contextmanager
 def shown_progress() -> Iterator[Progress]:
-    # As for Ctrl-C, so that work that is stopped still removes what it had half built.
-    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        if sys.stderr.isatty():
-            with _bars() as progress:
-                yield progress
-        else:
-            yield _Lines()
-    finally:
-        signal.signal(signal.SIGTERM, earlier)
+    bars = progress_bars("{task.description}", BarColumn(), MofNCompleteColumn())
+    tasks: dict[str, TaskID] = {}
+    printed_at: dict[str, float] = {}
 
+    def show_bar(stage: str, done: int, total: int | None) -> None:
+        if stage not in tasks:
+            tasks[stage] = bars.add_task(stage, total=total)
+        bars.update(tasks[stage], completed=done, total=total)
 
-@contextmanager
-def _bars() -> Iterator[Progress]:
-    stages: dict[str, rich.progress.TaskID] = {}
-    with rich.progress.Progress(
-        "{task.description}",
-        rich.progress.BarColumn(),
-        rich.progress.MofNCompleteColumn(),
-        console=rich.console.Console(stderr=True),
-        transient=True,
-    ) as bars:
-
-        def show(stage: str, done: int, total: int | None) -> None:
-            if stage not in stages:
-                stages[stage] = bars.add_task(stage, total=total)
-            bars.update(stages[stage], completed=done, total=total)
-
-        yield show
-
-
-class _Lines:
-    """A line when a stage begins, and then one every few seconds."""
-
-    def __init__(self) -> None:
-        self._shown_at: dict[str, float] = {}
-
-    def __call__(self, stage: str, done: int, total: int | None) -> None:
+    def print_line(stage: str, done: int, total: int | None) -> None:
         now = time.monotonic()
-        if stage not in self._shown_at:
+        if stage not in printed_at:
             click.echo(f"{stage}...", err=True)
-        elif now - self._shown_at[stage] >= _SECONDS_BETWEEN_LINES:
+        elif now - printed_at[stage] >= _SECONDS_BETWEEN_LINES:
             click.echo(f"{stage}: {done:,}{f' of {total:,}' if total else ''}", err=True)
         else:
             return
-        self._shown_at[stage] = now
+        printed_at[stage] = now
+
+    # SIGTERM acts like Ctrl-C here, so that stopped work still removes what it had half built.
+    with handling_signals(signal.default_int_handler, signal.SIGTERM), bars:
+        yield print_line if bars.disable else show_bar

@@ -1,154 +1,145 @@
-"""The flags that the commands share, and their twins in the environment."""
+"""Every setting of `ars`: `resident_rows` is also --resident-rows and ARS_RESIDENT_ROWS."""
 
-import os
-from collections.abc import Callable, Mapping
-from dataclasses import fields
-from pathlib import Path
-from typing import Any, TypeVar
+from dataclasses import replace
 
 import click
 
-from ars_adapter.cli.values import COUNT, DURATION, OFF, SIZE, Amount
-from ars_adapter.model.settings import ArsSettings, ResidentWindow, check_account
+from ars_adapter.model.settings import check_account
 from ars_adapter.objects import open_objects
 from ars_adapter.server.settings import ServerSettings
-from reservoir import Limits
-from reservoir.cli.kit.environment import without_links
+from reservoir.cli.kit import values
+from reservoir.cli.kit.environment import read_environment
+from reservoir.cli.kit.flags import SettingsCommand
+from reservoir.cli.kit.sections import Given, Section, Setting
+from reservoir.cli.kit.values import COUNT, DURATION, NAME, NAMES, PATH, SECRET, SIZE, ValueType
 
-T = TypeVar("T")
-Command = Callable[..., None]
-Option = Callable[[Command], Command]
-
-_PREFIX = "ARS_"
-_NOT_FLAGS = {"ARS_INSTANCE_CREDENTIALS"}
-
-
-class _Flag(click.Option):
-    def resolve_envvar_value(self, ctx: click.Context) -> str | None:
-        return without_links(os.environ).get(str(self.envvar)) or None
-
-
-def flag(name: str, *names: str, **attributes: Any) -> Option:
-    variable = _PREFIX + name.removeprefix("--").replace("-", "_").upper()
-    return click.option(name, *names, cls=_Flag, envvar=variable, **attributes)
+# White space around a location is part of its name: an account may already be stored there.
+_FOLDER = ValueType("DIR", "a path", lambda text: PATH.read(text).absolute(), strips=False)
+_OBJECTS = replace(values.URL, read=open_objects, strips=False)
+_FILE = ValueType(
+    "FILE",
+    "a file that exists and can be read",
+    lambda text: click.Path(exists=True, dir_okay=False)(PATH.read(text)),
+    strips=False,
+)
+# Spaces separate host names as commas do.
+_HOSTS = replace(NAMES, read=lambda value: tuple(" ".join(NAMES.read(value)).split()))
 
 
-def setting(name: str, field: str, kind: Amount, default: str, help: str) -> Option:
-    """A flag for a field of the settings. `default` is only shown: the field has the real one."""
-    return flag(name, field, type=kind, help=f"{help}  [default: {default}]")
-
-
-def together(*options: Option) -> Option:
-    def decorate(command: Command) -> Command:
-        for option in reversed(options):
-            command = option(command)
-        return command
-
-    return decorate
-
-
-def server_settings(flags: Mapping[str, Any]) -> ServerSettings:
-    return built(
-        ServerSettings,
-        flags,
-        retention=built(ResidentWindow, flags),
-        store=built(ArsSettings, flags),
-        limits=built(Limits, flags),
+class LocationSection(Section):
+    data = Setting(_FOLDER, "The folder of the databases, one for each account.", required=True)
+    objects = Setting(
+        _OBJECTS, "The mirror: a directory, file:///path or s3://bucket/prefix.", required=True
     )
 
 
-def built(kind: type[T], flags: Mapping[str, Any], **others: Any) -> T:
-    """From the flags that were given, since a limit that is not named keeps its stored value."""
-    names = {field.name for field in fields(kind)}  # type: ignore[arg-type]
-    given = {name: flags[name] for name in names if flags.get(name) is not None}
-    return kind(**{name: None if value is OFF else value for name, value in given.items()} | others)
+class AccountSection(Section):
+    account = Setting(replace(NAME, read=check_account), "The account.", required=True)
 
 
-def check_environment(group: click.Group) -> None:
-    """A misspelt or empty token must not leave a server open without a word."""
-    known = {param.envvar for command in group.commands.values() for param in command.params}
-    for name, value in sorted(without_links(os.environ).items()):
-        if name.upper().startswith(_PREFIX) and name not in _NOT_FLAGS:
-            if name not in known:
-                raise click.UsageError(f"unknown setting {name} in the environment")
-            if not value:
-                raise click.UsageError(f"{name} is empty; give it a value, or unset it")
+class ArsListenSection(Section):
+    title = "Listening"
+
+    host = Setting(NAME, "The address to listen on.", default="127.0.0.1")
+    port = Setting(values.PORT, "The port; 0 takes a free one.", default=8471)
+    tls_cert = Setting(_FILE, "Serve HTTPS with this PEM certificate chain.")
+    tls_key = Setting(_FILE, "The certificate's private key.")
 
 
-def _folder(context: click.Context, param: click.Parameter, text: str) -> Path:
-    if not text:
-        raise click.BadParameter("it is empty")
-    return Path(text).expanduser().absolute()
+class KeepAliveSection(Section):
+    title = "Listening"
+    target = "reservoir.http:HttpSettings"
+
+    keep_alive = Setting(DURATION.above_zero(), "How long an idle connection stays open.")
 
 
-data = flag(
-    "--data",
-    required=True,
-    metavar="DIR",
-    callback=_folder,
-    help="The folder of the databases, one for each account.",
-)
-objects = flag(
-    "--objects",
-    required=True,
-    metavar="URL",
-    callback=lambda context, param, text: open_objects(text),
-    help="The mirror: a directory, file:///path or s3://bucket/prefix.",
-)
-account = flag(
-    "--account",
-    required=True,
-    metavar="NAME",
-    callback=lambda context, param, text: check_account(text),
-    help="The account.",
-)
-one_account = together(data, objects, account)
+class ArsAccessSection(Section):
+    title = "Access (other users can read flags: put secrets in the environment)"
+    target = "reservoir.http:Access"
 
-# For every command that runs an alarm: one with other settings than the server's would expire,
-# rotate and collect by them.
-store = together(
-    setting("--resident-rows", "max_rows", COUNT, "100000", "Rotate a table past this many rows."),
-    setting("--resident-bytes", "max_bytes", SIZE, "50MB", "Rotate a table past this size."),
-    setting("--resident-age", "max_age_seconds", DURATION, "30d", "Rotate rows past this age."),
-    setting(
-        "--snapshot-interval",
-        "snapshot_interval_seconds",
-        DURATION,
-        "1d",
-        "Time between full snapshots.",
-    ),
-    setting(
-        "--collection-grace",
-        "collection_grace_seconds",
-        DURATION,
-        "1d",
-        "How long superseded objects stay.",
-    ),
-    setting(
-        "--session-timeout",
-        "session_timeout_seconds",
-        DURATION,
-        "15m",
-        "Silence after which a session is lost.",
-    ),
-    setting("--lease-ttl", "lease_ttl_seconds", DURATION, "15m", "For a claim that names none."),
-    setting(
-        "--run-timeout", "run_timeout_seconds", DURATION, "7d", "When an abandoned run is lost."
-    ),
-    setting("--max-body-bytes", "max_body_bytes", SIZE, "32MiB", "One prompt, result or value."),
-    setting(
-        "--max-pending-rows",
-        "max_pending_rows",
-        COUNT.or_off(),
-        "1000000",
-        "Unmirrored changes, past which writes are refused.",
-    ),
-    setting("--max-pending-bytes", "max_pending_bytes", SIZE.or_off(), "1GiB", "Their size."),
-    setting(
-        "--reserve-bytes",
-        "reserve_bytes",
-        SIZE.or_off(),
-        "128MiB",
-        "Refuse writes at this much free disk.",
-    ),
-)
+    operate_token = Setting(SECRET, "The bearer token for every tool.")
+    consume_token = Setting(SECRET, "The bearer token for reading tools and /metrics.")
+    allowed_hosts = Setting(_HOSTS, "Host names under which routes without a token answer.")
+    allow_unprotected = Setting(values.SWITCH, "Listen beyond loopback without tokens.")
+
+
+class ServerSection(Section):
+    title = "Accounts"
+    target = "ars_adapter.server.settings:ServerSettings"
+
+    alarm_interval = Setting(DURATION.above_zero(), "Time between alarms.")
+    verify_interval = Setting(DURATION.above_zero().or_off(), "Time between verifies.")
+    max_accounts = Setting(COUNT, "Make no more accounts than this.")
+    max_open_accounts = Setting(COUNT.above_zero(), "Databases kept open.")
+
+
+class ResidentSection(Section):
+    title = "Each account"
+    target = "ars_adapter:ResidentWindow"
+
+    resident_rows = Setting(COUNT, "Rotate a table past this many rows.", keyword="max_rows")
+    resident_bytes = Setting(SIZE, "Rotate a table past this size.", keyword="max_bytes")
+    resident_age = Setting(DURATION, "Rotate rows past this age.", keyword="max_age_seconds")
+
+
+class StoreSection(Section):
+    title = "Each account"
+    target = "ars_adapter:ArsSettings"
+
+    snapshot_interval = Setting(DURATION, "Time between full snapshots.")
+    collection_grace = Setting(DURATION, "How long superseded objects stay.")
+    session_timeout = Setting(DURATION, "Silence after which a session is lost.")
+    lease_ttl = Setting(DURATION, "A lease's length, if its claim names none.")
+    run_timeout = Setting(DURATION, "When an abandoned run is lost.")
+    max_body_bytes = Setting(SIZE, "The size of one prompt, result or value.")
+
+
+class OutboxSection(Section):
+    title = "Limits (stored in each database; defaults are for a new one)"
+    target = "reservoir:Limits"
+
+    max_pending_rows = Setting(COUNT.or_off(), "Unmirrored changes, past which writes are refused.")
+    max_pending_bytes = Setting(SIZE.or_off(), "The sum of their sizes.")
+    reserve_bytes = Setting(SIZE.or_off(), "Refuse writes when free disk falls to this.")
+
+
+ACCOUNT_SECTIONS = (LocationSection, AccountSection)
+# Every command that runs an alarm takes these. An alarm expires, rotates and deletes by its own
+# settings, so the user must be able to give it the same ones as the server.
+ALARM_SECTIONS = (ResidentSection, StoreSection, OutboxSection)
+
+
+class ArsCliSettings(
+    LocationSection,
+    AccountSection,
+    ArsListenSection,
+    KeepAliveSection,
+    ArsAccessSection,
+    ServerSection,
+    ResidentSection,
+    StoreSection,
+    OutboxSection,
+):
+    def for_server(self) -> ServerSettings:
+        settings: ServerSettings = self.build(
+            ServerSection,
+            data=self.data,
+            objects=self.objects,
+            retention=self.build(ResidentSection),
+            store=self.build(StoreSection),
+            limits=self.build(OutboxSection),
+        )
+        return settings
+
+
+SERVE_SECTIONS = [section for section in ArsCliSettings.__bases__ if section is not AccountSection]
+
+
+class ArsCommand(SettingsCommand):
+    def read_settings(self, flags: dict[str, Given], ctx: click.Context) -> ArsCliSettings:
+        known = ArsCliSettings.declared()
+        environment = read_environment("ARS_", known, read_elsewhere={"ARS_INSTANCE_CREDENTIALS"})
+        # A command uses only the variables that it has flags for. Otherwise `verify`, for
+        # example, would store limits that were meant for the server.
+        own = {name: given for name, given in environment.items() if name in self.flags}
+        return ArsCliSettings(own | flags)

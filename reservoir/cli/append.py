@@ -3,18 +3,15 @@
 import os
 import re
 import signal
-import sys
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from io import BufferedReader
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 import click
-from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
 from reservoir import (
     CapacityRefused,
@@ -24,26 +21,29 @@ from reservoir import (
     Reservoir,
     ReservoirError,
 )
-from reservoir.cli.kit.terminal import EXIT_INTERRUPTED, Failure, counted
+from reservoir.cli.kit.exits import EXIT_INTERRUPTED, CommandFailed
+from reservoir.cli.kit.stopping import handling_signals
+from reservoir.cli.kit.terminal import counted, progress_bars
 from reservoir.cli.kit.values import COUNT, DURATION, TEXT
-from reservoir.cli.opening import INGRESS_SECTIONS, Command, database_path, ingress_keywords
 from reservoir.cli.records import CHUNK_BYTES, read_records
-from reservoir.cli.settings import Settings
+from reservoir.cli.settings import CliSettings, DurabilitySection, LimitsSection, RetentionSection
+from reservoir.cli.sources import ReservoirCommand
 from reservoir.model.json_records import Format, Malformed, Record
 from reservoir.model.json_text import problem_with
 
 MAX_BATCH_EVENTS = 1000
-# With every size limit off, this is still the most that SQLite stores in one value.
+# The most that SQLite stores in one value. It applies even when every size limit is off.
 MAX_RECORD_BYTES = 1_000_000_000
-# A wait for room is made of short ones, so that Ctrl-C is heard between them.
+# A long wait for room is split into waits of this length, so that Ctrl-C acts between them.
 WAIT_STEP_SECONDS = 0.25
-# A bad record that holds one object after another, or stops where more must come, is not one
-# record. Leaving it out would lose several, or store the following lines of it as events.
+# Matches a bad record that holds several objects, or that stops in the middle of a value. The
+# user is not advised to skip such a record: that would lose several records, or would store the
+# remaining lines of the value as events.
 _NOT_ONE_RECORD = re.compile(rb"\}[\s,]*+\{|[\[{,:]\Z")
 _PREAMBLES = (b"//", b"/*", b"#", b"```")
 
 
-@click.command(cls=Command, sections=INGRESS_SECTIONS)
+@click.command(cls=ReservoirCommand, sections=(DurabilitySection, LimitsSection, RetentionSection))
 @click.argument("file", type=click.File("rb"))
 @click.option(
     "--format",
@@ -69,7 +69,7 @@ _PREAMBLES = (b"//", b"/*", b"#", b"```")
     help="When the reservoir is full, wait this long for room for the next record.",
 )
 def append(
-    settings: Settings,
+    settings: CliSettings,
     file: BufferedReader,
     format: Format,
     skip: int,
@@ -82,22 +82,25 @@ def append(
     """
     if format == "auto" and Path(file.name).suffix.lower() in (".jsonl", ".ndjson"):
         format = "lines"
-    with Reservoir.open(database_path(settings), **ingress_keywords(settings)) as buffer:
+    with Reservoir.open(settings.path(), **settings.ingress_keywords()) as buffer:
         load = _Load(buffer, skip, key_prefix, wait_seconds, from_pipe=not file.seekable())
-        with _progress() as progress:
+        columns = BarColumn(), DownloadColumn(binary_units=True), "{task.description}"
+        with progress_bars(*columns, TimeRemainingColumn()) as progress:
             load.run(_chunks(file, progress, load), format)
     click.echo(f"Appended {load.summary()}.")
 
 
 @dataclass
 class _Load:
+    """One run of the command, which counts its records so that it can say how to resume."""
+
     buffer: Reservoir
     skip: int
     key_prefix: str | None
     wait_seconds: float
     from_pipe: bool
 
-    # Records from the top of the input that are skipped or stored: the next run's --skip.
+    # How many records are skipped or stored so far. This is the next run's --skip.
     done: int = 0
     stored: int = 0
     duplicates: int = 0
@@ -108,17 +111,17 @@ class _Load:
         limit = self.buffer.snapshot().limits.max_event_bytes
         max_bytes = MAX_RECORD_BYTES if limit is None else min(limit, MAX_RECORD_BYTES)
         try:
-            with self._hearing_signals():
+            with handling_signals(self._interrupt, signal.SIGINT, signal.SIGTERM):
                 for records in read_records(chunks, format, max_bytes):
                     self._take(records, max_bytes)
         except KeyboardInterrupt:
-            raise self._stopped(Failure("interrupted", EXIT_INTERRUPTED)) from None
+            raise self._stopped(CommandFailed("interrupted", EXIT_INTERRUPTED)) from None
         except Malformed as error:
-            raise self._stopped(Failure(str(error))) from None
+            raise self._stopped(CommandFailed(str(error))) from None
         except OSError as error:
-            raise self._stopped(Failure.of(error)) from None
+            raise self._stopped(CommandFailed.of(error)) from None
         if self.done < self.skip:
-            raise Failure(
+            raise CommandFailed(
                 f"--skip is {self.skip}, but the input has {counted(self.done, 'record')}"
             )
 
@@ -133,8 +136,8 @@ class _Load:
         for number, (line, body) in enumerate(records[skipped:], self.done + 1):
             if problem := _problem(body, max_bytes, is_first=number == 1):
                 self._store(good)
-                failure = Failure(f"record {number} (line {line}) {problem}")
-                raise self._stopped(failure, skippable=_stands_alone(body, problem))
+                failure = CommandFailed(f"record {number} (line {line}) {problem}")
+                raise self._stopped(failure, skippable=_is_safe_to_skip(body, problem))
             key = None if self.key_prefix is None else f"{self.key_prefix}:{number}"
             good.append((line, NewEvent(body, key=key, content_type="application/json")))
         self._store(good)
@@ -160,7 +163,7 @@ class _Load:
                 wait_seconds, waiting_since = 0.0, time.monotonic()
 
     def _commit(self, batch: list[NewEvent], wait_seconds: float) -> None:
-        # A signal between the commit and the count would make the advice to resume wrong.
+        # Signals wait until the batch is counted, or the advice on resuming would be wrong.
         self._committing = True
         try:
             receipts = self.buffer.append_many(batch, wait_seconds=wait_seconds)
@@ -176,22 +179,13 @@ class _Load:
         if self._interrupted:
             raise KeyboardInterrupt
 
-    @contextmanager
-    def _hearing_signals(self) -> Iterator[None]:
-        def interrupt(*_: Any) -> None:
-            self._interrupted = True
-            if not self._committing:
-                raise KeyboardInterrupt
+    def _interrupt(self, *_: object) -> None:
+        self._interrupted = True
+        if not self._committing:
+            raise KeyboardInterrupt
 
-        before = {each: signal.signal(each, interrupt) for each in (signal.SIGINT, signal.SIGTERM)}
-        try:
-            yield
-        finally:
-            for each, handler in before.items():
-                signal.signal(each, handler)
-
-    def _refused(self, error: ReservoirError, line: int, count: int) -> Failure:
-        failure = Failure.of(error)
+    def _refused(self, error: ReservoirError, line: int, count: int) -> CommandFailed:
+        failure = CommandFailed.of(error)
         first = self.done + 1
         if error.reason == "outcome_unknown":
             what = f"{counted(count, 'record')} from record {first} may or may not be stored"
@@ -199,18 +193,18 @@ class _Load:
                 what += ", so resuming may store them twice"
         else:
             what = f"record {first} (line {line}) was refused"
-        failure = Failure(f"{what}: {failure.message}", failure.exit_code)
+        failure = CommandFailed(f"{what}: {failure}", failure.exit_code)
         return self._stopped(failure, skippable=isinstance(error, EventTooLarge | InvalidEvent))
 
-    def _stopped(self, failure: Failure, *, skippable: bool = False) -> Failure:
-        message = f"{failure.message.rstrip('.')}. Appended {self.summary()}."
+    def _stopped(self, failure: CommandFailed, *, skippable: bool = False) -> CommandFailed:
+        message = f"{str(failure).rstrip('.')}. Appended {self.summary()}."
         if skip := max(self.done, self.skip):
             message += f" Resume with --skip {skip}."
         if skippable:
             message += f" To leave that record out, use --skip {self.done + 1}."
         if self.from_pipe and (skip or skippable):
             message += " For that, send the same input again from its start."
-        return Failure(message, failure.exit_code)
+        return CommandFailed(message, failure.exit_code)
 
 
 def _problem(body: bytes | None, max_bytes: int, *, is_first: bool) -> str | None:
@@ -227,24 +221,13 @@ def _problem(body: bytes | None, max_bytes: int, *, is_first: bool) -> str | Non
     return problem
 
 
-def _stands_alone(body: bytes | None, problem: str) -> bool:
+def _is_safe_to_skip(body: bytes | None, problem: str) -> bool:
     if body is None or "not UTF-8" in problem:
         return True
     if problem.startswith("is a comment"):
-        return False  # Skipped, it would still make an array below it count as one line.
+        # Even if the comment is skipped, it makes an array below it be read as JSON Lines.
+        return False
     return "trailing characters" not in problem and not _NOT_ONE_RECORD.search(body)
-
-
-def _progress() -> Progress:
-    return Progress(
-        BarColumn(),
-        DownloadColumn(binary_units=True),
-        TextColumn("{task.description}"),
-        TimeRemainingColumn(),
-        console=Console(stderr=True),
-        transient=True,
-        disable=not sys.stderr.isatty(),
-    )
 
 
 def _chunks(file: BufferedReader, progress: Progress, load: _Load) -> Iterator[bytes]:

@@ -10,10 +10,11 @@ import click
 
 from reservoir import CapacityRefused, Event
 from reservoir.api.dead_letters import why_left
-from reservoir.cli.kit.terminal import Failure, counted, printable, size_text
+from reservoir.cli.kit.exits import CommandFailed
+from reservoir.cli.kit.terminal import counted, printable, size_text
 from reservoir.cli.kit.values import COUNT
-from reservoir.cli.opening import Command, open_to_look, open_to_mend
-from reservoir.cli.settings import Settings
+from reservoir.cli.settings import CliSettings
+from reservoir.cli.sources import ReservoirCommand
 from reservoir.model.limits import MIB
 
 PAGE_EVENTS = 1000
@@ -27,14 +28,14 @@ def dead_letters() -> None:
     """List, show, redrive or purge dead letters."""
 
 
-@dead_letters.command("list", cls=Command)
+@dead_letters.command("list", cls=ReservoirCommand)
 @click.option("--after", type=COUNT.parse, default=0, metavar="SEQ", help="Start past this seq.")
 @click.option("--limit", type=COUNT.parse, default=100, metavar="N", help="At most N (100).")
 @click.option("--json", "as_json", is_flag=True, help="One line of JSON each, with the body.")
-def list_(settings: Settings, after: int, limit: int, as_json: bool) -> None:
+def list_(settings: CliSettings, after: int, limit: int, as_json: bool) -> None:
     """List dead letters, oldest first, with why each one failed."""
     shown = 0
-    with open_to_look(settings) as buffer:
+    with settings.open_read_only() as buffer:
         while page := buffer.events(
             state="dead_letter",
             after=after,
@@ -53,20 +54,20 @@ def list_(settings: Settings, after: int, limit: int, as_json: bool) -> None:
         click.echo("No dead letters.")
 
 
-@dead_letters.command(cls=Command)
+@dead_letters.command(cls=ReservoirCommand)
 @click.argument("seq", type=COUNT.parse)
 @click.option("--json", "as_json", is_flag=True, help="Print it as one line of JSON.")
 @click.option("--raw", is_flag=True, help="Write only the body's exact bytes, to a file or a pipe.")
-def show(settings: Settings, seq: int, as_json: bool, raw: bool) -> None:
+def show(settings: CliSettings, seq: int, as_json: bool, raw: bool) -> None:
     """Show one dead letter, with its headers and body."""
     if raw and as_json:
         raise click.UsageError("choose one of --raw and --json")
     if raw and sys.stdout.isatty():
         raise click.UsageError("an event's bytes could command this terminal; redirect --raw")
-    with open_to_look(settings) as buffer:
+    with settings.open_read_only() as buffer:
         found = buffer.events(state="dead_letter", after=max(seq - 1, 0), limit=1)
     if not found or found[0].seq != seq:
-        raise Failure(f"no dead letter has seq {seq}")
+        raise CommandFailed(f"no dead letter has seq {seq}")
     event = found[0]
     if raw:
         click.echo(event.body, nl=False)
@@ -82,16 +83,16 @@ def show(settings: Settings, seq: int, as_json: bool, raw: bool) -> None:
         click.echo("\n" + printable(body, keep="\n\t"))
 
 
-@dead_letters.command(cls=Command)
+@dead_letters.command(cls=ReservoirCommand)
 @click.argument("seqs", metavar="[SEQ]...", type=COUNT.parse, nargs=-1)
 @click.option("--all", "everything", is_flag=True, help="As many as the pending quotas allow.")
-def redrive(settings: Settings, seqs: tuple[int, ...], everything: bool) -> None:
+def redrive(settings: CliSettings, seqs: tuple[int, ...], everything: bool) -> None:
     """Make dead letters pending again.
 
     Their age and attempts start afresh.
     """
     selection = _selection(seqs, everything)
-    with open_to_mend(settings) as buffer:
+    with settings.open_to_change() as buffer:
         try:
             count = buffer.redrive(**selection)
         except CapacityRefused:
@@ -101,19 +102,19 @@ def redrive(settings: Settings, seqs: tuple[int, ...], everything: bool) -> None
         click.echo(f"Redrove {counted(count, 'dead letter')}.")
         if everything and (oldest := buffer.events(state="dead_letter", limit=1)):
             now = buffer.snapshot()
-            why = Failure.of(why_left(oldest[0], now))
+            why = CommandFailed.of(why_left(oldest[0], now))
             left = counted(now.dead_letter_rows, "dead letter")
-            raise Failure(f"{left} left: {why.message}", why.exit_code)
+            raise CommandFailed(f"{left} left: {why}", why.exit_code)
     _expect_all(seqs, count)
 
 
-@dead_letters.command(cls=Command)
+@dead_letters.command(cls=ReservoirCommand)
 @click.argument("seqs", metavar="[SEQ]...", type=COUNT.parse, nargs=-1)
 @click.option("--all", "everything", is_flag=True, help="Every dead letter.")
-def purge(settings: Settings, seqs: tuple[int, ...], everything: bool) -> None:
+def purge(settings: CliSettings, seqs: tuple[int, ...], everything: bool) -> None:
     """Delete dead letters for good."""
     selection = _selection(seqs, everything)
-    with open_to_mend(settings) as buffer:
+    with settings.open_to_change() as buffer:
         count = buffer.purge(**selection)
     click.echo(f"Purged {counted(count, 'dead letter')}.")
     _expect_all(seqs, count)
@@ -127,7 +128,7 @@ def _selection(seqs: tuple[int, ...], everything: bool) -> dict[str, Any]:
 
 def _expect_all(seqs: tuple[int, ...], count: int) -> None:
     if (missing := len(set(seqs)) - count) > 0:
-        raise Failure(f"{missing} of those seqs named no dead letter")
+        raise CommandFailed(f"{missing} of those seqs named no dead letter")
 
 
 def _row(event: Event) -> str:

@@ -1,34 +1,33 @@
-"""`reservoir serve`: its flags. The server itself is in `service`."""
+"""The list of `reservoir`'s commands, and the flags of `serve`."""
 
 import click
 
-from reservoir.cli.opening import INGRESS_SECTIONS, Command
-from reservoir.cli.settings import (
-    AccessSection,
-    DownstreamSection,
-    ForwardSection,
-    HttpSection,
-    HttpSinkSection,
-    ListenSection,
-    Settings,
-)
+from reservoir.cli.append import append
+from reservoir.cli.dead_letters import dead_letters
+from reservoir.cli.kit.flags import CONTEXT_SETTINGS
+from reservoir.cli.settings import CliSettings
+from reservoir.cli.sources import ReservoirCommand
+from reservoir.cli.status import status
+from reservoir.cli.upkeep import backup, check, prune
 
 
-@click.command(
-    cls=Command,
-    sections=(
-        ListenSection,
-        *INGRESS_SECTIONS,
-        AccessSection,
-        HttpSection,
-        DownstreamSection,
-        ForwardSection,
-        HttpSinkSection,
-    ),
-)
-def serve(settings: Settings) -> None:
+@click.command(cls=ReservoirCommand, sections=CliSettings.__bases__)
+def serve(settings: CliSettings) -> None:
     """Take events over HTTP, for consumers or to forward."""
     # Imported here, so that no other command waits for aiohttp.
     from reservoir.cli import server_process
 
     server_process.run(settings)
+
+
+@click.group(
+    "reservoir",
+    commands=[serve, status, append, dead_letters, prune, check, backup],
+    context_settings=CONTEXT_SETTINGS,
+)
+@click.version_option(package_name="ingress-reservoir")
+def commands() -> None:
+    """A durable, bounded event buffer on local disk.
+
+    A flag beats RESERVOIR_* in the environment, which beats the --config file.
+    """

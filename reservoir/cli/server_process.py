@@ -2,9 +2,6 @@
 
 import asyncio
 import logging
-import os
-import signal
-import threading
 from contextlib import AbstractAsyncContextManager
 from typing import NoReturn, get_args
 
@@ -14,14 +11,16 @@ from aiohttp import web
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from reservoir import AsyncReservoir, ReservoirClosed
-from reservoir.cli.kit.terminal import EXIT_FAILED, Failure, counted, log_to_stderr
-from reservoir.cli.opening import database_path, ingress_keywords
+from reservoir.cli.kit.exits import CommandFailed
+from reservoir.cli.kit.stopping import StopRequest
+from reservoir.cli.kit.terminal import counted, log_to_stderr
 from reservoir.cli.settings import (
     AccessSection,
+    CliSettings,
+    DownstreamSection,
     ForwardSection,
     HttpSection,
     HttpSinkSection,
-    Settings,
 )
 from reservoir.forward import Forwarder, ForwarderCollector, HttpSink, NatsSink
 from reservoir.http import Gate, HttpSettings, Route, create_app, listen
@@ -32,19 +31,19 @@ log = logging.getLogger("reservoir.serve")
 STOP_SECONDS = 9.5
 
 
-def run(settings: Settings) -> None:
+def run(settings: CliSettings) -> None:
     uvloop.run(_serve(settings))
 
 
-async def _serve(settings: Settings) -> None:
-    # Before the file is opened, so that a mistake in these neither creates nor changes it.
+async def _serve(settings: CliSettings) -> None:
+    # Settings are checked before the file is opened, so that a mistake leaves the file untouched.
     http = settings.build(HttpSection, access=settings.build(AccessSection))
     sink, forwarding = _sink(settings), settings.build(ForwardSection)
-    path, stored = database_path(settings), ingress_keywords(settings)
+    path, stored = settings.path(), settings.ingress_keywords()
     await _try_listening(settings, http)
 
-    log_to_stderr()
-    stop = _Stop()
+    log_to_stderr("reservoir")
+    stop = StopRequest(STOP_SECONDS)
     buffer = await AsyncReservoir.open(path, **stored)
     delivery: asyncio.Task[None] | None = None
     try:
@@ -59,11 +58,11 @@ async def _serve(settings: Settings) -> None:
             log.info("listening on %s", url)
             if forwarder:
                 delivery = asyncio.create_task(forwarder.run())
-                # Admitting on without it would look healthy until the reservoir was full.
+                # A server without its forwarder would look healthy until the reservoir was full.
                 delivery.add_done_callback(lambda _: stop.ask("the forwarder has ended"))
             await stop.asked.wait()
             if forwarder:
-                # Now, so that it winds down while the server does: each may need most of the time.
+                # The forwarder and the server stop together: each may need most of the deadline.
                 forwarder.stop()
         if delivery:
             await asyncio.wait([delivery])
@@ -71,17 +70,20 @@ async def _serve(settings: Settings) -> None:
         await buffer.close()
 
     if delivery and (error := delivery.exception()):
-        raise Failure(f"the forwarder failed: {type(error).__name__}: {error}")
+        raise CommandFailed(f"the forwarder failed: {type(error).__name__}: {error}")
     log.info("stopped")
 
 
-def _listen(settings: Settings, app: web.Application) -> AbstractAsyncContextManager[str]:
+def _listen(settings: CliSettings, app: web.Application) -> AbstractAsyncContextManager[str]:
     cert, key = settings.tls_cert, settings.tls_key
     return listen(app, host=settings.host, port=settings.port, tls_cert=cert, tls_key=key)
 
 
-async def _try_listening(settings: Settings, http: HttpSettings) -> None:
-    """Or a second `serve` would change the first one's limits, and then find its port taken."""
+async def _try_listening(settings: CliSettings, http: HttpSettings) -> None:
+    """Listens for a moment, to find a port in use or a bad certificate before the file is opened.
+
+    Otherwise a second `serve` would change the first one's limits, and only then fail.
+    """
 
     async def not_yet(*_: object) -> NoReturn:
         raise ReservoirClosed("the server is starting")
@@ -91,11 +93,11 @@ async def _try_listening(settings: Settings, http: HttpSettings) -> None:
         pass
 
 
-def _sink(settings: Settings) -> HttpSink | NatsSink | None:
+def _sink(settings: CliSettings) -> HttpSink | NatsSink | None:
     for_http = settings.named(HttpSinkSection)
     if settings.forward_to is None:
         idle = settings.named(ForwardSection) + for_http
-        if idle and "forward_to" not in settings.model_fields_set:
+        if idle and "forward_to" not in settings.named(DownstreamSection):
             raise click.UsageError(f"{idle[0]} needs forward_to")
         return None
 
@@ -108,27 +110,3 @@ def _sink(settings: Settings) -> HttpSink | NatsSink | None:
     if for_http:
         raise click.UsageError(f"{for_http[0]} is for HTTP, but forward_to names NATS")
     return NatsSink(settings.forward_to)
-
-
-class _Stop:
-    """The request to stop, by SIGTERM, SIGINT or `ask`, and the deadline that it starts."""
-
-    def __init__(self) -> None:
-        self.asked = asyncio.Event()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, self.ask, number.name)
-
-    def ask(self, why: str) -> None:
-        # A second signal does not hurry it: make and its like pass on what the group also gets.
-        if not self.asked.is_set():
-            log.info("stopping: %s", why)
-            self.asked.set()
-            deadline = threading.Timer(STOP_SECONDS, _give_up)
-            deadline.daemon = True
-            deadline.start()
-
-
-def _give_up() -> None:
-    # As safe as a kill: nothing is accepted before it is committed, and claims are leases.
-    log.error("could not stop within %g s; exiting with every accepted event kept", STOP_SECONDS)
-    os._exit(EXIT_FAILED)

@@ -1,46 +1,25 @@
-"""Every setting, declared once: `max_keys` is also --max-keys and RESERVOIR_MAX_KEYS.
+"""Every setting of `reservoir`: `max_keys` is also --max-keys and RESERVOIR_MAX_KEYS."""
 
-A section's settings are the keywords of its `target`. Only those that the user named are passed
-on, so each default has one home, and a limit stored in the file survives a restart without it.
-"""
+from pathlib import Path
+from typing import Any
 
-import pkgutil
-from typing import Any, ClassVar
+import click
 
-from pydantic import BaseModel, ConfigDict, Field
-
+from reservoir import Reservoir
 from reservoir.cli.kit import values
-from reservoir.model.errors import InvalidRequest
-
-
-def _setting(help: str, *, default: Any = None, keyword: str | None = None) -> Any:
-    """`keyword` is the target's name for the setting, where that differs."""
-    return Field(default, description=help, serialization_alias=keyword, repr=False)
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(defer_build=True)
-
-    title: ClassVar[str]
-    # A name, not the class: most commands have no need to import aiohttp.
-    target: ClassVar[str | None] = None
-
-    @classmethod
-    def keyword(cls, setting: str) -> str:
-        return cls.model_fields[setting].serialization_alias or setting
+from reservoir.cli.kit.sections import Section, Setting
+from reservoir.cli.kit.values import COUNT, DURATION, NAME, NAMES, PATH, SECRET, SIZE, SWITCH, URL
 
 
 class FileSection(Section):
-    title = "Options"
-
-    db: values.File = _setting("The reservoir's file.")
+    db = Setting(PATH, "The reservoir's file.")
 
 
 class DurabilitySection(Section):
-    title = "Options"
-
-    durability: values.Durability = _setting(
-        "full survives a power cut; process survives only a crash.", default="full"
+    durability = Setting(
+        values.choice("full", "process"),
+        "full survives a power cut; process survives only a crash.",
+        default="full",
     )
 
 
@@ -48,173 +27,153 @@ class LimitsSection(Section):
     title = "Limits (stored in the file; defaults are for a new one)"
     target = "reservoir:Limits"
 
-    max_event_bytes: values.SizeOrOff = _setting("One event's size.")
-    max_pending_rows: values.CountOrOff = _setting("Events pending or replaying; 0 pauses ingress.")
-    max_pending_bytes: values.SizeOrOff = _setting("The sum of their sizes.")
-    resume_ratio: values.Number = _setting(
-        "Below 1: after a quota refusal, stay shut until usage falls to this share."
+    max_event_bytes = Setting(SIZE.or_off(), "One event's size.")
+    max_pending_rows = Setting(COUNT.or_off(), "Events pending or replaying; 0 pauses ingress.")
+    max_pending_bytes = Setting(SIZE.or_off(), "The sum of their sizes.")
+    resume_ratio = Setting(
+        values.NUMBER, "Below 1: after a quota refusal, stay shut until usage falls to this share."
     )
-    max_dead_letter_rows: values.CountOrOff = _setting("Refuse events past this many dead letters.")
-    max_dead_letter_bytes: values.SizeOrOff = _setting("Likewise, by their size.")
-    reserve_bytes: values.SizeOrOff = _setting("Shut when free disk falls to this.")
-    resume_bytes: values.SizeOrOff = _setting(
-        "Reopen when free disk reaches this; off means 1.25 times the reserve."
+    max_dead_letter_rows = Setting(COUNT.or_off(), "Refuse events past this many dead letters.")
+    max_dead_letter_bytes = Setting(SIZE.or_off(), "The same limit, by size.")
+    reserve_bytes = Setting(SIZE.or_off(), "Shut when free disk falls to this.")
+    resume_bytes = Setting(
+        SIZE.or_off(), "Reopen when free disk reaches this; off means 1.25 times the reserve."
     )
-    unknown_disk: values.Posture = _setting("What to do when free disk cannot be read.")
+    unknown_disk = Setting(
+        values.choice("allow", "refuse"), "What to do when free disk cannot be read."
+    )
 
 
 class RetentionSection(Section):
     title = "Retention (stored in the file; off is for ever)"
     target = "reservoir:Retention"
 
-    pending_retention: values.DurationOrOff = _setting(
-        "Age at which a pending event becomes a dead letter.", keyword="pending"
+    pending_retention = Setting(
+        DURATION.or_off(), "Age at which a pending event becomes a dead letter.", keyword="pending"
     )
-    delivered_retention: values.DurationOrOff = _setting(
-        "How long acknowledged events are kept.", keyword="delivered"
+    delivered_retention = Setting(
+        DURATION.or_off(), "How long acknowledged events are kept.", keyword="delivered"
     )
-    dead_letter_retention: values.DurationOrOff = _setting(
-        "How long dead letters are kept.", keyword="dead_letter"
+    dead_letter_retention = Setting(
+        DURATION.or_off(), "How long dead letters are kept.", keyword="dead_letter"
     )
-    keys_retention: values.DurationOrOff = _setting(
-        "How long idempotency keys are remembered.", keyword="keys"
+    keys_retention = Setting(
+        DURATION.or_off(), "How long idempotency keys are remembered.", keyword="keys"
     )
-    max_delivered_bytes: values.SizeOrOff = _setting("Acknowledged events kept, by their size.")
-    max_keys: values.CountOrOff = _setting("Idempotency keys remembered.")
+    max_delivered_bytes = Setting(SIZE.or_off(), "Acknowledged events kept, by their size.")
+    max_keys = Setting(COUNT.or_off(), "Idempotency keys remembered.")
 
 
 class ListenSection(Section):
     title = "Listening"
 
-    host: values.Name = _setting("The address to listen on.", default="127.0.0.1")
-    port: values.Port = _setting("The port; 0 takes a free one.", default=8470)
-    tls_cert: values.File = _setting("Serve HTTPS with this PEM certificate chain.")
-    tls_key: values.File = _setting("The certificate's private key.")
+    host = Setting(NAME, "The address to listen on.", default="127.0.0.1")
+    port = Setting(values.PORT, "The port; 0 takes a free one.", default=8470)
+    tls_cert = Setting(PATH, "Serve HTTPS with this PEM certificate chain.")
+    tls_key = Setting(PATH, "The certificate's private key.")
 
 
 class AccessSection(Section):
     title = "Access (other users can read flags: put secrets in the environment or the file)"
     target = "reservoir.http:Access"
 
-    ingest_token: values.Secret = _setting("The bearer token for posting events.")
-    consume_token: values.Secret = _setting("The bearer token for claiming and settling.")
-    operate_token: values.Secret = _setting("The bearer token for every route.")
-    allowed_hosts: values.Names = _setting("Host names under which routes without a token answer.")
-    allow_unprotected: values.Switch = _setting("Serve other hosts and proxies without tokens.")
+    ingest_token = Setting(SECRET, "The bearer token for posting events.")
+    consume_token = Setting(SECRET, "The bearer token for claiming and settling.")
+    operate_token = Setting(SECRET, "The bearer token for every route.")
+    allowed_hosts = Setting(NAMES, "Host names under which routes without a token answer.")
+    allow_unprotected = Setting(SWITCH, "Serve other hosts and proxies without tokens.")
 
 
 class HttpSection(Section):
     title = "Requests"
     target = "reservoir.http:HttpSettings"
 
-    github_secret: values.Secret = _setting("Admit events that GitHub signed with this.")
-    webhook_secret: values.Secret = _setting("Admit Standard Webhooks signed with this.")
-    keep_headers: values.Names = _setting("Request headers to store; * is a wildcard.")
-    key_header: values.Name = _setting("The header that holds the idempotency key.")
-    max_batch_bytes: values.Size = _setting("One batch's size.")
-    max_batch_events: values.Count = _setting("Events in one batch.")
-    max_in_flight_bytes: values.Size = _setting("Bodies held in memory at once.")
-    read_timeout: values.Duration = _setting(
-        "How long a client may stall.", keyword="read_timeout_seconds"
-    )
-    keep_alive: values.Duration = _setting(
-        "How long an idle connection stays open.", keyword="keep_alive_seconds"
-    )
+    github_secret = Setting(SECRET, "Admit events that GitHub signed with this.")
+    webhook_secret = Setting(SECRET, "Admit Standard Webhooks signed with this.")
+    keep_headers = Setting(NAMES, "Request headers to store; * is a wildcard.")
+    key_header = Setting(NAME, "The header that holds the idempotency key.")
+    max_batch_bytes = Setting(SIZE, "One batch's size.")
+    max_batch_events = Setting(COUNT, "Events in one batch.")
+    max_in_flight_bytes = Setting(SIZE, "Bodies held in memory at once.")
+    read_timeout = Setting(DURATION, "How long a client may stall.")
+    keep_alive = Setting(DURATION, "How long an idle connection stays open.")
 
 
 class DownstreamSection(Section):
     title = "Forwarding"
 
-    forward_to: values.Url = _setting("Deliver to http(s)://... or nats://host:port/subject.")
+    forward_to = Setting(URL.or_off(), "Deliver to http(s)://... or nats://host:port/subject.")
 
 
 class ForwardSection(Section):
     title = "Forwarding"
     target = "reservoir.forward:ForwardSettings"
+    prefix = "forward_"
 
-    forward_concurrency: values.Count = _setting("Sends at once.", keyword="concurrency")
-    forward_rate: values.NumberOrOff = _setting("Sends per second.", keyword="rate_per_second")
-    forward_ordered: values.Switch = _setting(
-        "Keep strict order: a failing event blocks the rest.", keyword="ordered"
+    forward_concurrency = Setting(COUNT, "Sends at once.")
+    forward_rate = Setting(values.NUMBER.or_off(), "Sends per second.", keyword="rate_per_second")
+    forward_ordered = Setting(SWITCH, "Keep strict order: a failing event blocks the rest.")
+    forward_timeout = Setting(DURATION, "How long one send may take.")
+    forward_lease = Setting(DURATION, "How long events stay claimed after a crash.")
+    forward_backoff = Setting(DURATION, "The first wait after a failure; it doubles.")
+    forward_max_backoff = Setting(DURATION, "The longest wait after a failure.")
+    forward_max_retry_after = Setting(DURATION, "The longest Retry-After that is obeyed.")
+    forward_max_rejections = Setting(
+        COUNT.or_off(), "Treat more rejections than this in a row as an outage."
     )
-    forward_timeout: values.Duration = _setting(
-        "How long one send may take.", keyword="timeout_seconds"
+    forward_max_strikes = Setting(
+        COUNT.or_off(), "Dead-letter an event that fails this often while others succeed."
     )
-    forward_lease: values.Duration = _setting(
-        "How long events stay claimed after a crash.", keyword="lease_seconds"
+    forward_suspect_time = Setting(
+        DURATION, "How long a failing event may still recover.", keyword="suspect_seconds"
     )
-    forward_backoff: values.Duration = _setting(
-        "The first wait after a failure; it doubles.", keyword="backoff_seconds"
-    )
-    forward_max_backoff: values.Duration = _setting(
-        "The longest such wait.", keyword="max_backoff_seconds"
-    )
-    forward_max_retry_after: values.Duration = _setting(
-        "The longest Retry-After that is obeyed.", keyword="max_retry_after_seconds"
-    )
-    forward_max_rejections: values.CountOrOff = _setting(
-        "Take more rejections than this in a row for an outage.", keyword="max_rejections"
-    )
-    forward_max_strikes: values.CountOrOff = _setting(
-        "Dead-letter an event that fails this often while others succeed.", keyword="max_strikes"
-    )
-    forward_suspect_time: values.Duration = _setting(
-        "How long such an event may still recover.", keyword="suspect_seconds"
-    )
-    forward_max_lapses: values.CountOrOff = _setting(
-        "Dead-letter an event that causes this many crashes.", keyword="max_lapses"
+    forward_max_lapses = Setting(
+        COUNT.or_off(), "Dead-letter an event that causes this many crashes."
     )
 
 
 class HttpSinkSection(Section):
     title = "Forwarding over HTTP"
     target = "reservoir.forward:HttpSink"
+    prefix = "forward_"
 
-    forward_headers: values.Headers = _setting(
-        "A header to add to each request; repeat for more.", keyword="headers"
-    )
-    forward_secret: values.Secret = _setting(
-        "Sign each request as a Standard Webhook.", keyword="secret"
-    )
-    forward_batch_events: values.Count = _setting(
-        "Above 1: send JSON events together, as JSON Lines.", keyword="batch_events"
-    )
-    forward_batch_bytes: values.Size = _setting("One such batch's size.", keyword="batch_bytes")
-    forward_reject_statuses: values.Statuses = _setting(
-        "Replies that dead-letter an event.", keyword="reject_statuses"
-    )
-    forward_proxy: values.Url = _setting(
-        "Send through this proxy: http(s)://user:password@host:port.", keyword="proxy"
+    forward_headers = Setting(values.HEADERS, "A header to add to each request; repeat for more.")
+    forward_secret = Setting(SECRET, "Sign each request as a Standard Webhook.")
+    forward_batch_events = Setting(COUNT, "Above 1: send JSON events together, as JSON Lines.")
+    forward_batch_bytes = Setting(SIZE, "One forwarded batch's size.")
+    forward_reject_statuses = Setting(values.STATUSES, "Replies that dead-letter an event.")
+    forward_proxy = Setting(
+        URL.or_off(), "Send through this proxy: http(s)://user:password@host:port."
     )
 
 
-class Settings(
-    HttpSinkSection,
-    ForwardSection,
-    DownstreamSection,
-    HttpSection,
-    AccessSection,
-    ListenSection,
-    RetentionSection,
-    LimitsSection,
-    DurabilitySection,
+class CliSettings(
     FileSection,
+    ListenSection,
+    DurabilitySection,
+    LimitsSection,
+    RetentionSection,
+    AccessSection,
+    HttpSection,
+    DownstreamSection,
+    ForwardSection,
+    HttpSinkSection,
 ):
-    """All sections in one flat namespace, so that every command can share one file."""
+    """All sections in one flat namespace, so that every command can share one settings file."""
 
-    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
+    def path(self) -> Path:
+        if self.db is None:
+            raise click.UsageError("name the reservoir's file with --db, RESERVOIR_DB or --config")
+        return Path(self.db)
 
-    def named(self, section: type[Section]) -> list[str]:
-        return [name for name in section.model_fields if name in self.model_fields_set]
+    def ingress_keywords(self) -> dict[str, Any]:
+        """The keywords with which `append` and `serve` open the file, and so configure it."""
+        limits, retention = self.build(LimitsSection), self.build(RetentionSection)
+        return {"limits": limits, "retention": retention, "durability": self.durability}
 
-    def build(self, section: type[Section], **others: Any) -> Any:
-        """The section's target, made from the settings that were named."""
-        assert section.target
-        names = {section.keyword(name): name for name in self.named(section)}
-        keywords = {keyword: getattr(self, name) for keyword, name in names.items()}
-        try:
-            return pkgutil.resolve_name(section.target)(**keywords, **others)
-        except InvalidRequest as error:
-            # The target complains of its keyword, which the user has never seen.
-            subject, space, rest = error.detail.partition(" ")
-            raise InvalidRequest(names.get(subject, subject) + space + rest) from None
+    def open_read_only(self) -> Reservoir:
+        return Reservoir.open(self.path(), create=False, read_only=True)
+
+    def open_to_change(self) -> Reservoir:
+        """The file keeps its own limits and retention, whatever these settings say."""
+        return Reservoir.open(self.path(), create=False, auto_maintain=False)

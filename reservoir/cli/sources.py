@@ -1,61 +1,48 @@
-"""Reads settings from their three sources: a flag beats the environment, which beats the file."""
+"""Reads settings from their three sources: a flag beats the environment, which beats the file.
 
-import difflib
-import os
+click's `envvar` and `default_map` could merge the sources, but click takes an empty variable for
+an unset one, and never sees a misspelt name. Either would leave a server without its token.
+"""
+
 import tomllib
-from collections.abc import Callable, Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import click
 from click import UsageError
-from pydantic import ValidationError
 
-from reservoir.cli.kit.environment import without_links
-from reservoir.cli.settings import Settings
+from reservoir.cli.kit.environment import read_environment, refuse_unknown
+from reservoir.cli.kit.flags import SettingsCommand
+from reservoir.cli.kit.sections import Given, Section
+from reservoir.cli.settings import CliSettings, FileSection
 
 MAX_CONFIG_BYTES = 1024 * 1024
-_PREFIX = "RESERVOIR_"
 
 
-def flag_name(setting: str) -> str:
-    return f"--{setting.replace('_', '-')}"
+class ReservoirCommand(SettingsCommand):
+    """Takes --config and --db, besides the flags of its `sections`."""
+
+    extra_argument_advice = "name the file with --db, and quote values with spaces"
+
+    def __init__(self, *args: Any, sections: Sequence[type[Section]] = (), **named: Any) -> None:
+        path = click.Path(path_type=Path)
+        config = click.Option(["--config"], type=path, help="A TOML file of settings.")
+        named["params"] = [*named.get("params", ()), config]
+        super().__init__(*args, sections=[FileSection, *sections], **named)
+
+    def read_settings(self, flags: dict[str, Given], ctx: click.Context) -> CliSettings:
+        return load_settings(flags, ctx.params.pop("config"))
 
 
-def variable_name(setting: str) -> str:
-    return f"{_PREFIX}{setting.upper()}"
+def load_settings(flags: dict[str, Given], config: Path | None) -> CliSettings:
+    environment = read_environment("RESERVOIR_", [*CliSettings.declared(), "config"])
+    if (named := environment.pop("config", None)) and named.value and config is None:
+        config = Path(str(named.value))
+    return CliSettings((_read_file(config) if config else {}) | environment | flags)
 
 
-def load_settings(flags: dict[str, Any], config: Path | None) -> Settings:
-    environment = _read_environment()
-    if (named := environment.pop("config", None)) and config is None:
-        config = Path(named)
-    file = _read_file(config) if config else {}
-    try:
-        return Settings(**{**file, **environment, **flags})
-    except ValidationError as error:
-        problem = error.errors(include_input=False)[0]
-    setting = str(problem["loc"][0])
-    if setting in flags:
-        source = flag_name(setting)
-    elif setting in environment:
-        source = variable_name(setting)
-    else:
-        source = f"{setting} in {config}"
-    raise UsageError(f"{source}: {problem['msg'].removeprefix('Value error, ')}")
-
-
-def _read_environment() -> dict[str, str]:
-    settings: dict[str, str] = {}
-    for name, value in sorted(without_links(os.environ).items()):
-        if name.upper().startswith(_PREFIX):
-            setting = name[len(_PREFIX) :].lower()
-            if settings.setdefault(setting, value) != value:
-                raise UsageError(f"{name.upper()} is set twice, in different letter case")
-    _refuse_unknown(sorted(settings.keys() - {"config"}), "the environment", variable_name)
-    return settings
-
-
-def _read_file(path: Path) -> dict[str, Any]:
+def _read_file(path: Path) -> dict[str, Given]:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_CONFIG_BYTES + 1)
@@ -71,21 +58,14 @@ def _read_file(path: Path) -> dict[str, Any]:
             f'{path} is not valid TOML: {error}. Text needs quotes, as in "512MiB" or "off".'
         ) from None
 
-    settings: dict[str, Any] = {}
+    known = CliSettings.declared()
+    found: dict[str, Given] = {}
     for key, value in table.items():
-        setting = key.lower().replace("-", "_")
-        if setting in settings:
-            raise UsageError(f"{setting} is set twice in {path}")
-        if isinstance(value, dict) and setting not in Settings.model_fields:
+        name = key.lower().replace("-", "_")
+        if name in found:
+            raise UsageError(f"{name} is set twice in {path}")
+        if isinstance(value, dict) and name not in known:
             raise UsageError(f"unknown setting [{key}] in {path}: settings go in no section")
-        settings[setting] = value
-    _refuse_unknown(settings, str(path), str)
-    return settings
-
-
-def _refuse_unknown(given: Iterable[str], source: str, spell: Callable[[str], str]) -> None:
-    for setting in given:
-        if setting not in Settings.model_fields:
-            close = difflib.get_close_matches(setting, Settings.model_fields, n=1)
-            hint = f"; did you mean {spell(close[0])}?" if close else ""
-            raise UsageError(f"unknown setting {spell(setting)} in {source}{hint}")
+        found[name] = Given(value, f"{name} in {path}")
+    refuse_unknown(found, known, str(path))
+    return found

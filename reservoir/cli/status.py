@@ -12,21 +12,21 @@ from rich.text import Text
 
 from reservoir import Reservoir, Snapshot
 from reservoir.cli.kit.terminal import counted, duration_text, printable, size_text
-from reservoir.cli.opening import Command, open_to_look
-from reservoir.cli.settings import Settings
+from reservoir.cli.settings import CliSettings
+from reservoir.cli.sources import ReservoirCommand
 
 WATCH_INTERVAL_SECONDS = 1.0
 LABEL_CELLS = 19
 BAR_CELLS = 20
 
 
-@click.command(cls=Command)
+@click.command(cls=ReservoirCommand)
 @click.option("--json", "as_json", is_flag=True, help="Print the snapshot as one line of JSON.")
 @click.option("--watch", is_flag=True, help="Look again every second, until Ctrl-C.")
-def status(settings: Settings, as_json: bool, watch: bool) -> None:
-    """Show whether it admits events, and how full it is."""
+def status(settings: CliSettings, as_json: bool, watch: bool) -> None:
+    """Show whether the reservoir admits events, and how full it is."""
     console = Console()
-    with open_to_look(settings) as buffer, suppress(KeyboardInterrupt):
+    with settings.open_read_only() as buffer, suppress(KeyboardInterrupt):
         snapshots = _watch(buffer) if watch else [buffer.snapshot()]
         if as_json:
             for snapshot in snapshots:
@@ -47,7 +47,7 @@ def _watch(buffer: Reservoir) -> Iterator[Snapshot]:
 
 
 def _report(snapshot: Snapshot, console: Console) -> Group:
-    # Only Text reaches rich, so nothing read from the file can be taken for markup.
+    # rich reads markup in a str but not in a Text, and some of these words come from the file.
     if snapshot.admitting:
         lines = [Text("Admitting", "bold green")]
     else:
@@ -109,7 +109,7 @@ def _events(rows: int, size_bytes: int) -> str:
 
 
 def _bar(share: float | None, console: Console) -> Text:
-    # rich's own bar draws no empty part without colour, so in a pipe it would show no scale.
+    # Without colour, as in a pipe, rich's own bar leaves out the empty part and so shows no scale.
     full, empty = "#." if console.options.ascii_only else "█░"
     if share is None:
         return Text.assemble((empty * BAR_CELLS, "dim"), "    -")

@@ -5,41 +5,42 @@ from pathlib import Path
 import click
 
 from reservoir import Snapshot
-from reservoir.cli.kit.terminal import Failure, counted, printable, size_text
-from reservoir.cli.opening import Command, open_to_look, open_to_mend
-from reservoir.cli.settings import Settings
+from reservoir.cli.kit.exits import CommandFailed
+from reservoir.cli.kit.terminal import counted, printable, size_text
+from reservoir.cli.settings import CliSettings
+from reservoir.cli.sources import ReservoirCommand
 
 
-@click.command(cls=Command)
-def prune(settings: Settings) -> None:
+@click.command(cls=ReservoirCommand)
+def prune(settings: CliSettings) -> None:
     """Apply retention now, and give space back to the disk."""
-    with open_to_mend(settings) as buffer:
+    with settings.open_to_change() as buffer:
         click.echo(f"Before: {_kept(buffer.snapshot())}")
         while buffer.maintain():
             pass
         click.echo(f"After:  {_kept(buffer.snapshot())}")
 
 
-@click.command(cls=Command)
-def check(settings: Settings) -> None:
+@click.command(cls=ReservoirCommand)
+def check(settings: CliSettings) -> None:
     """Verify the file and recount its ledger, changing nothing."""
-    with open_to_look(settings) as buffer:
+    with settings.open_read_only() as buffer:
         problems = buffer.check()
     for problem in problems:
         click.echo(printable(problem))
     if problems:
-        raise Failure(f"found {counted(len(problems), 'problem')} in {settings.db}")
+        raise CommandFailed(f"found {counted(len(problems), 'problem')} in {settings.db}")
     click.echo("No problems found.")
 
 
-@click.command(cls=Command)
+@click.command(cls=ReservoirCommand)
 @click.argument("destination", type=click.Path(dir_okay=False, path_type=Path))
-def backup(settings: Settings, destination: Path) -> None:
+def backup(settings: CliSettings, destination: Path) -> None:
     """Write a consistent copy while ingest goes on.
 
     DESTINATION is a new file: nothing is overwritten.
     """
-    with open_to_look(settings) as buffer:
+    with settings.open_read_only() as buffer:
         buffer.backup(destination)
     click.echo(printable(f"Wrote {destination} ({size_text(destination.stat().st_size)})."))
 

@@ -7,6 +7,9 @@ import pytest
 
 from reservoir import Reservoir
 from reservoir.cli import main
+from reservoir.cli.kit.flags import flag_name
+from reservoir.cli.kit.sections import Given
+from reservoir.cli.sources import load_settings
 
 
 class Outcome(NamedTuple):
@@ -27,6 +30,16 @@ class Outcome(NamedTuple):
 def _no_settings_from_outside(monkeypatch):
     for name in [name for name in os.environ if name.startswith("RESERVOIR_")]:
         monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def parsed():
+    """What one setting means, given as its flag. The value may also be one of TOML's."""
+
+    def parse(name, value):
+        return getattr(load_settings({name: Given(value, flag_name(name))}, None), name)
+
+    return parse
 
 
 @pytest.fixture

@@ -46,9 +46,9 @@ def test_a_flag_may_be_repeated_with_the_same_value(cli, db):
         ("max_pending_bytes", "0.0001KB"),
     ],
 )
-def test_a_value_that_would_mean_something_else_is_refused(setting, given):
+def test_a_value_that_would_mean_something_else_is_refused(parsed, setting, given):
     with pytest.raises(UsageError, match=setting.replace("_", "-")):
-        load_settings({setting: given}, None)
+        parsed(setting, given)
 
 
 def test_a_variable_counts_in_any_letter_case_but_only_once(cli, monkeypatch):
@@ -62,7 +62,7 @@ def test_a_variable_counts_in_any_letter_case_but_only_once(cli, monkeypatch):
 def test_what_kubernetes_and_docker_set_for_a_service_is_no_setting(monkeypatch, tmp_path):
     for name, value in linked_services("RESERVOIR").items():
         monkeypatch.setenv(name, value)
-    assert load_settings({}, None).model_fields_set == set()
+    assert vars(load_settings({}, None)) == {}
     (config := tmp_path / "a.toml").write_text("port = 9")
     assert load_settings({}, config).port == 9
 

@@ -16,6 +16,7 @@ import pytest
 from standardwebhooks import Webhook
 
 from reservoir import Reservoir
+from reservoir.cli import server_process
 from tests.support import free_port, program
 from tests.support.server import Server
 
@@ -46,11 +47,7 @@ def downstream(answer):
 
 def patched(code):
     """The command, with `code` run first."""
-    return (
-        sys.executable,
-        "-c",
-        f"from reservoir.cli import main, server_process as service\n{code}\nmain()",
-    )
+    return sys.executable, "-c", f"from reservoir.cli import main, server_process\n{code}\nmain()"
 
 
 def test_it_serves_on_loopback_and_logs_changes_of_posture_but_no_requests(cli, db):
@@ -156,7 +153,8 @@ def test_events_go_through_the_proxy_whose_password_is_never_logged(db):
 
 def test_a_forwarder_that_dies_takes_the_server_down_loudly(db):
     command = patched(
-        "async def run(self): raise RuntimeError('broken\\x1b[2J')\nservice.Forwarder.run = run"
+        "async def run(self): raise RuntimeError('broken\\x1b[2J')\n"
+        "server_process.Forwarder.run = run"
     )
     with (
         downstream(threading.Event()) as (url, _),
@@ -168,8 +166,9 @@ def test_a_forwarder_that_dies_takes_the_server_down_loudly(db):
 
 def test_a_close_that_hangs_does_not_keep_the_process_alive(db):
     command = patched(
-        "import time\nservice.STOP_SECONDS = 0.2\n"
-        "service.AsyncReservoir.close = lambda _: (service.log.info('a\\nb'), time.sleep(100))"
+        "import time\nserver_process.STOP_SECONDS = 0.2\n"
+        "server_process.AsyncReservoir.close = "
+        "lambda _: (server_process.log.info('a\\nb'), time.sleep(100))"
     )
     with Server(db, command=command) as server:
         assert server.stop() == 1
@@ -180,9 +179,7 @@ def test_a_close_that_hangs_does_not_keep_the_process_alive(db):
 @pytest.fixture
 def refusal(cli, db, monkeypatch):
     """The error of a `serve` that has to stop before it opens the file."""
-    monkeypatch.setattr(
-        "reservoir.cli.server_process.log_to_stderr", lambda: pytest.fail("it went on")
-    )
+    monkeypatch.setattr(server_process, "log_to_stderr", lambda _: pytest.fail("it went on"))
 
     def serve(*flags):
         port = [] if "--port" in flags else ["--port", 0]

@@ -8,8 +8,10 @@ from click import UsageError
 
 from reservoir import Limits, Reservoir, Retention
 from reservoir.cli.group import serve
-from reservoir.cli.settings import Section, Settings
-from reservoir.cli.sources import flag_name, load_settings
+from reservoir.cli.kit.flags import flag_name
+from reservoir.cli.kit.sections import Given
+from reservoir.cli.settings import CliSettings
+from reservoir.cli.sources import load_settings
 
 SECRET = "hunter2-hunter2"
 
@@ -64,6 +66,9 @@ def test_a_file_as_an_editor_on_windows_saves_it_reads_the_same(configure, monke
     [
         ("max_pending_bytes", "512MiB", 512 * 2**20),
         ("max_pending_bytes", "1.5 gb", 1_500_000_000),
+        ("max_pending_bytes", "512M", 512_000_000),
+        ("max_pending_bytes", "1.005KB", 1005),
+        ("max_pending_bytes", "1_000MB", 10**9),
         ("max_pending_bytes", "1000\r", 1000),
         ("max_pending_bytes", "9007199254740993", 2**53 + 1),
         ("max_pending_rows", "1_000_000", 1_000_000),
@@ -81,8 +86,8 @@ def test_a_file_as_an_editor_on_windows_saves_it_reads_the_same(configure, monke
         ("forward_headers", {"A": "1"}, {"A": "1"}),
     ],
 )
-def test_values_read_as_people_type_them(setting, given, meaning):
-    assert getattr(load_settings({setting: given}, None), setting) == meaning
+def test_values_read_as_people_type_them(parsed, setting, given, meaning):
+    assert parsed(setting, given) == meaning
 
 
 @pytest.mark.parametrize(
@@ -98,9 +103,9 @@ def test_values_read_as_people_type_them(setting, given, meaning):
         ("forward_headers", "no colon"),
     ],
 )
-def test_a_value_that_could_be_misread_is_refused(setting, given):
+def test_a_value_that_could_be_misread_is_refused(parsed, setting, given):
     with pytest.raises(UsageError, match=f"^{flag_name(setting)}: expected "):
-        load_settings({setting: given}, None)
+        parsed(setting, given)
 
 
 def test_a_bad_value_is_blamed_on_its_source(cli, monkeypatch):
@@ -141,20 +146,20 @@ def test_a_command_without_a_file_says_how_to_name_one(cli):
 
 
 def test_the_repr_of_the_settings_holds_no_secret():
-    assert SECRET not in repr(load_settings({"ingest_token": SECRET, "forward_to": SECRET}, None))
+    assert SECRET not in repr(load_settings({"ingest_token": Given(SECRET, "a flag")}, None))
 
 
 @pytest.mark.parametrize(
-    "section", [each for each in Section.__subclasses__() if each.target], ids=lambda s: s.target
+    "section", [each for each in CliSettings.__bases__ if each.target], ids=lambda s: s.target
 )
 def test_everything_that_the_library_offers_is_a_setting(section):
     offered = inspect.signature(pkgutil.resolve_name(section.target).__init__).parameters
-    keywords = {section.keyword(setting) for setting in section.model_fields}
+    keywords = {section.keyword(setting) for setting in section.declared()}
     assert keywords == offered.keys() - {"self", "access", "url"}
 
 
 def test_every_setting_is_a_flag_of_serve_and_is_in_the_manual():
-    flags = {flag_name(setting) for setting in Settings.model_fields}
+    flags = {flag_name(setting) for setting in CliSettings.declared()}
     assert flags <= {name for param in serve.params for name in param.opts}
     manual = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
     assert flags <= set(re.findall(r"`(--[a-z-]+)", manual))
@@ -163,4 +168,5 @@ def test_every_setting_is_a_flag_of_serve_and_is_in_the_manual():
 def test_help_shows_the_librarys_own_defaults(cli):
     text = " ".join(cli("serve", "--help").out.split())
     assert "--max-event-bytes SIZE|off One event's size. [default: 1 MiB]" in text
+    assert "How long an idle connection stays open. [default: 75s]" in text
     assert "--host NAME The address to listen on. [default: 127.0.0.1]" in text

@@ -1,15 +1,17 @@
-"""What both commands must know of how they were started, before any setting is read."""
+"""Reads a command's settings from the environment."""
 
+import difflib
+import os
 import re
-from collections.abc import Mapping
-from copy import copy
+from collections.abc import Callable, Collection, Iterable, Mapping
 
-import click
+from click import UsageError
 
-__all__ = ["refuse_lost_flags", "without_links"]
+from reservoir.cli.kit.sections import Given
 
-# Kubernetes sets these for every Service in the namespace, and Docker for every link, each
-# under the other's name in capitals. A Service named `reservoir` lands among our own variables.
+# Kubernetes sets these variables for every Service in the namespace, and Docker for every linked
+# container. They begin with its name in capitals, so those of a Service named `reservoir` or
+# `ars` have the same prefix as settings.
 _SERVICE = re.compile(
     r".+_(SERVICE_HOST|SERVICE_PORT(_\w+)?"
     r"|PORT_\d+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?(_START|_END)?)"
@@ -18,10 +20,41 @@ _ADDRESS = re.compile(r"(tcp|udp|sctp)://\S+:\d+")
 _LINK_PATH = re.compile(r"/[\w.-]+/[\w.-]+")
 
 
-def without_links(environment: Mapping[str, str]) -> dict[str, str]:
+def read_environment(
+    prefix: str, known: Collection[str], *, read_elsewhere: Collection[str] = ()
+) -> dict[str, Given]:
+    """The variables that begin with `prefix`, in any letter case, by the name of their setting.
+
+    An unknown one is an error, because a misspelt token would leave a server open.
+    """
+
+    def variable(name: str) -> str:
+        return prefix + name.upper()
+
+    found: dict[str, Given] = {}
+    for key, value in sorted(_without_links(os.environ).items()):
+        if key.upper().startswith(prefix) and key not in read_elsewhere:
+            name = key[len(prefix) :].lower()
+            if found.setdefault(name, Given(value, variable(name))).value != value:
+                raise UsageError(f"{variable(name)} is set twice, in different letter case")
+    refuse_unknown(sorted(found), known, "the environment", variable)
+    return found
+
+
+def refuse_unknown(
+    names: Iterable[str], known: Collection[str], place: str, spell: Callable[[str], str] = str
+) -> None:
+    for name in names:
+        if name not in known:
+            close = difflib.get_close_matches(name, known, n=1)
+            hint = f"; did you mean {spell(close[0])}?" if close else ""
+            raise UsageError(f"unknown setting {spell(name)} in {place}{hint}")
+
+
+def _without_links(environment: Mapping[str, str]) -> dict[str, str]:
     """Leaves out the variables that say where other containers are.
 
-    `X_PORT` and `X_NAME` could be settings, or misspelt ones, so their values decide.
+    A name that ends in `_PORT` or `_NAME` could also be a setting, so its value decides.
     """
     aliases = [
         name.removesuffix("_NAME")
@@ -37,24 +70,3 @@ def without_links(environment: Mapping[str, str]) -> dict[str, str]:
             or any(name == f"{alias}_NAME" or name.startswith(f"{alias}_ENV_") for alias in aliases)
         )
     }
-
-
-def refuse_lost_flags(command: click.Command, ctx: click.Context, arguments: list[str]) -> None:
-    """click keeps only the last of a repeated flag, and takes the next flag for a missing value."""
-    options = [param for param in command.params if isinstance(param, click.Option)]
-    flags = {flag for option in options for flag in (*option.opts, *option.secondary_opts)}
-    collector = click.Command(command.name, params=[_repeatable(option) for option in options])
-    given, _, _ = collector.make_parser(ctx).parse_args(list(arguments))
-    for option in options:
-        values = given.get(option.name or "", ())
-        if any(str(value).partition("=")[0] in flags for value in values):
-            raise click.UsageError(f"{option.opts[0]} has no value: another flag follows it")
-        # The values are not repeated in the message, since they may be secrets.
-        if not option.multiple and len(set(values)) > 1:
-            raise click.UsageError(f"{option.opts[0]} is given more than once; it takes one value")
-
-
-def _repeatable(option: click.Option) -> click.Option:
-    option = copy(option)
-    option.multiple = True
-    return option

@@ -1,38 +1,11 @@
-"""What reaches the operator's terminal: safe text, readable figures, failures and the log."""
+"""What reaches the operator's terminal: safe text, readable figures, progress and the log."""
 
 import logging
-import os
+import sys
 import time
-from typing import Self
 
-from reservoir.model.errors import InvalidRequest, ReservoirError
-
-EXIT_FAILED = 1
-EXIT_USAGE = 2
-EXIT_RETRYABLE = os.EX_TEMPFAIL
-EXIT_INTERRUPTED = 130
-
-
-class Failure(Exception):
-    """Ends the command with one line on standard error."""
-
-    def __init__(self, message: str, exit_code: int = EXIT_FAILED) -> None:
-        super().__init__(message)
-        self.message = message
-        self.exit_code = exit_code
-
-    @classmethod
-    def of(cls, error: ReservoirError | OSError) -> Self:
-        if isinstance(error, OSError):
-            subject = f"{error.filename}: " if error.filename else ""
-            return cls(f"{subject}{error.strerror or error}")
-        if isinstance(error, InvalidRequest):
-            return cls(error.detail, EXIT_USAGE)
-        if type(error) is ReservoirError:
-            # A missing file or a taken name: the detail says more than the reason's general advice.
-            return cls(error.detail)
-        status = EXIT_RETRYABLE if error.retryable else EXIT_FAILED
-        return cls(f"{str(error).rstrip('.')}. {error.action}", status)
+from rich.console import Console
+from rich.progress import Progress, ProgressColumn
 
 
 def printable(text: str, *, keep: str = "") -> str:
@@ -45,15 +18,22 @@ def printable(text: str, *, keep: str = "") -> str:
     )
 
 
-def log_to_stderr() -> None:
+def progress_bars(*columns: str | ProgressColumn) -> Progress:
+    """Bars on standard error, which vanish at the end. They show only on a terminal."""
+    console = Console(stderr=True)
+    return Progress(*columns, console=console, transient=True, disable=not sys.stderr.isatty())
+
+
+def log_to_stderr(*packages: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_LogFormat("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%SZ"))
     logging.basicConfig(handlers=[handler])
-    logging.getLogger("reservoir").setLevel(logging.INFO)
+    for package in packages:
+        logging.getLogger(package).setLevel(logging.INFO)
 
 
 class _LogFormat(logging.Formatter):
-    """A message may quote a client or a downstream, which must not be able to forge a line."""
+    """Escapes each message, so that a client or a downstream that it quotes cannot forge a line."""
 
     converter = staticmethod(time.gmtime)
 
@@ -61,6 +41,7 @@ class _LogFormat(logging.Formatter):
         return printable(super().formatMessage(record))
 
     def format(self, record: logging.LogRecord) -> str:
+        # This adds any traceback, which keeps its line breaks.
         return printable(super().format(record), keep="\n")
 
 

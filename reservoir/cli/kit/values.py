@@ -1,40 +1,54 @@
-"""The kinds of value that a setting takes, as people type them.
+"""The types of value that a setting takes, read as people type them.
 
 No message here repeats the value: a secret put under the wrong name must not reach a log.
 """
 
 import re
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
-from pydantic import ByteSize, GetCoreSchemaHandler, TypeAdapter
-from pydantic_core import core_schema
+import click
 
-from reservoir.cli.kit.terminal import duration_text, size_text
+from reservoir.model.errors import InvalidRequest
 
 _NUMBER = r"[0-9]+(?:\.[0-9]+)?"
-_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION_PART = rf"({_NUMBER}) *(ms|[smhd]) *"
+# Amounts are decimals, because with floats 1.005KB would come to 1004 bytes.
+_SECONDS: dict[str, int | Decimal] = {
+    "ms": Decimal("0.001"),
+    "s": 1,
+    "m": 60,
+    "h": 3600,
+    "d": 86400,
+}
+_BYTES = {"B": 1} | {
+    letter + suffix: base**power
+    for power, letter in enumerate("KMGTP", 1)
+    for suffix, base in (("B", 1000), ("iB", 1024))
+}
 
 
 @dataclass(frozen=True)
-class Kind:
-    """How one kind of value is read, and how `--help` shows it."""
+class ValueType:
+    """How one type of value is read, and how `--help` shows it."""
 
     metavar: str
     expected: str
-    # Takes text, or a list if `repeats`; raises ValueError.
+    # Takes text, or a list if `repeats` is set. Raises ValueError for a wrong value.
     read: Callable[[Any], Any]
     show: Callable[[Any], str] = str
     repeats: bool = False
-    # Which of TOML's bare values are read as if they had been typed. As text, `false` would be
-    # the token "False", and 1.10 the secret "1.1".
-    bare: tuple[type, ...] = (int,)
+    strips: bool = True
+    # What the library's keyword for such a value ends in.
+    keyword_suffix: str = ""
+    # The unquoted TOML values that are read as if they had been typed. The others are refused,
+    # or `false` would become the token "False", and 1.10 the secret "1.1".
+    unquoted: tuple[type, ...] = (int,)
 
-    def or_off(self) -> "Kind":
+    def or_off(self) -> "ValueType":
         return replace(
             self,
             metavar=f"{self.metavar}|off",
@@ -43,141 +57,142 @@ class Kind:
             show=lambda value: "off" if value is None else self.show(value),
         )
 
+    def above_zero(self) -> "ValueType":
+        return replace(
+            self,
+            expected=f"{self.expected}, above zero",
+            read=lambda text: _checked(amount := self.read(text), amount > 0),
+        )
+
     def parse(self, value: object) -> Any:
-        with suppress(ValueError):
+        try:
             if self.repeats:
                 return self.read(value)
-            if type(value) in (str, *self.bare):
-                return self.read(str(value).strip())
-        raise ValueError(f"expected {self.expected}")
+            text = _as_typed(value, self.unquoted)
+            return self.read(text.strip() if self.strips else text)
+        except InvalidRequest as error:
+            # The library made this check, and its message is more exact than `expected`.
+            raise ValueError(error.detail) from None
+        except (ValueError, click.BadParameter):
+            raise ValueError(f"expected {self.expected}") from None
 
-    def __get_pydantic_core_schema__(self, _: Any, __: GetCoreSchemaHandler) -> Any:
-        return core_schema.no_info_plain_validator_function(self.parse)
 
-
-def _matching(pattern: str, text: str) -> str:
-    if not re.fullmatch(pattern, text, re.IGNORECASE | re.DOTALL):
+def _checked(value: Any, is_valid: bool) -> Any:
+    if not is_valid:
         raise ValueError
-    return text
+    return value
+
+
+def _as_typed(value: object, unquoted: tuple[type, ...] = (int,)) -> str:
+    return str(_checked(value, type(value) in (str, *unquoted)))
+
+
+def _match(pattern: str, text: str) -> re.Match[str]:
+    if match := re.fullmatch(pattern, text, re.IGNORECASE | re.DOTALL):
+        return match
+    raise ValueError
+
+
+def _amount(text: str) -> str:
+    """Letter case and underscores, as in 1_000_000, make no difference to an amount."""
+    return text.lower().replace("_", "").strip()
 
 
 def _count(text: str) -> int:
-    return int(_matching("[0-9_]+", text))
-
-
-def _number(text: str) -> float:
-    return float(_matching(_NUMBER, text))
-
-
-def _port(text: str) -> int:
-    if (port := _count(text)) > 65535:
-        raise ValueError
-    return port
+    return int(_match("[0-9]+", _amount(text))[0])
 
 
 def _size(text: str) -> int:
-    # ByteSize alone ignores what it cannot match, and so reads "1,5GB" as one byte.
-    _matching(rf"[0-9_]+ *b?|{_NUMBER} *[kmgtp](i?b)?", text)
-    size = int(TypeAdapter(ByteSize).validate_python(text.replace("_", "")))
-    if not size and re.search("[1-9]", text):
-        raise ValueError  # Rounded down to zero, a quota would pause ingress.
-    return size
+    if re.fullmatch("[0-9]+", text := _amount(text)):
+        return int(text)
+    # A fraction needs a unit, because a bare 1.500 may mean fifteen hundred.
+    number, unit = _match(rf"({_NUMBER}) *(b|[kmgtp](?:i?b)?)", text).groups()
+    units = {name.lower(): size for name, size in _BYTES.items()}
+    size = Decimal(number) * units[unit.removesuffix("b") + "b"]
+    # Part of a byte would round down to zero, and a quota of zero pauses ingress.
+    return int(_checked(size, not 0 < size < 1))
 
 
 def _duration(text: str) -> float:
-    if re.fullmatch(_NUMBER, text):
+    if re.fullmatch(_NUMBER, text := _amount(text)):
         return float(text)
-    parts = re.findall(_DURATION_PART, _matching(f"({_DURATION_PART})+", text).lower())
-    return sum(float(number) * _SECONDS[unit] for number, unit in parts)
+    parts = re.findall(_DURATION_PART, _match(f"({_DURATION_PART})+", text)[0])
+    return float(sum(Decimal(number) * _SECONDS[unit] for number, unit in parts))
+
+
+def _exactly(amount: float, units: Mapping[str, int | Decimal], space: str = "") -> str:
+    """The amount in the largest unit that divides it, so that it reads back as the same value."""
+    exact = Decimal(str(amount))
+    unit = max((unit for unit in units if exact % units[unit] == 0), key=lambda unit: units[unit])
+    return f"{exact // units[unit]}{space}{unit}"
 
 
 def _text(text: str) -> str:
-    return _matching(".+", text)
-
-
-def _secret(text: str) -> str:
-    """`off` disables other settings. Here it would be a token that anyone could guess."""
-    if text.lower() == "off":
-        raise ValueError
-    return _text(text)
+    return _match(".+", text)[0]
 
 
 def _items(value: object, separator: str) -> list[str]:
-    """A repeated flag or a TOML array, or one string of them all."""
+    """The items of a repeated flag, of a TOML array, or of one string with separators."""
     given = value if isinstance(value, list | tuple) else [value]
-    if not all(type(each) in (str, int) for each in given):
-        raise ValueError
-    parts = (part.strip() for each in given for part in str(each).split(separator))
+    parts = (part.strip() for each in given for part in _as_typed(each).split(separator))
     return [part for part in parts if part]
 
 
 def _headers(value: object) -> dict[str, str]:
     if isinstance(value, dict):
-        if not all(type(text) in (str, int) for text in value.values()):
-            raise ValueError
-        value = [f"{name}: {text}" for name, text in value.items()]
-    pairs = [_matching(r"[^:\s]+:.*", line).split(":", 1) for line in _items(value, "\n")]
+        value = [f"{name}: {_as_typed(text)}" for name, text in value.items()]
+    pairs = [_match(r"([^:\s]+):(.*)", line).groups() for line in _items(value, "\n")]
     if len({name.lower() for name, _ in pairs}) < len(pairs):
         raise ValueError
     return {name: text.strip() for name, text in pairs}
 
 
-def _choice(*words: str) -> Kind:
+def choice(*words: str) -> ValueType:
     pattern = "|".join(words)
-    return Kind(pattern, " or ".join(words), lambda text: _matching(pattern, text).lower())
+    return ValueType(pattern, " or ".join(words), lambda text: _match(pattern, text)[0].lower())
 
 
-def _joined(values: Any) -> str:
-    return ",".join(map(str, sorted(values)))
-
-
-COUNT = Kind("N", "a whole number such as 1000", _count)
-NUMBER = Kind("NUMBER", "a number such as 0.8", _number, bare=(int, float))
-SIZE = Kind("SIZE", "a size such as 512MiB, 1GB or 1000", _size, size_text)
-DURATION = Kind(
+COUNT = ValueType("N", "a whole number such as 1000", _count)
+NUMBER = ValueType(
+    "NUMBER",
+    "a number such as 0.8",
+    lambda text: float(_match(_NUMBER, text)[0]),
+    unquoted=(int, float),
+)
+SIZE = ValueType(
+    "SIZE", "a size such as 512MiB, 1GB or 1000", _size, lambda size: _exactly(size, _BYTES, " ")
+)
+DURATION = ValueType(
     "TIME",
     "a duration such as 500ms, 30s, 5m, 4h or 7d",
     _duration,
-    duration_text,
-    bare=(int, float),
+    lambda seconds: _exactly(seconds, _SECONDS),
+    keyword_suffix="_seconds",
+    unquoted=(int, float),
 )
-TEXT = Kind("TEXT", "text that is not empty", _text)
-SWITCH = Kind(
-    "", "true or false", lambda text: TypeAdapter(bool).validate_python(text), bare=(int, bool)
+PORT = ValueType("PORT", "a port from 0 to 65535", click.IntRange(0, 65535))
+SWITCH = ValueType("", "true or false", lambda text: click.BOOL(_text(text)), unquoted=(int, bool))
+TEXT = ValueType("TEXT", "text that is not empty", _text)
+NAME = ValueType("NAME", "a name", _text)
+URL = ValueType("URL", "a URL", _text)
+PATH = ValueType("PATH", "a path", lambda text: Path(_text(text)).expanduser())
+# An unset shell variable gives empty text, which must not switch protection off. `off` disables
+# other settings, but here it would be a token that anyone could guess.
+SECRET = ValueType(
+    "SECRET",
+    "text that is neither empty nor off",
+    lambda text: _checked(text, text.lower() not in ("", "off")),
 )
-
-Count = Annotated[int, COUNT]
-CountOrOff = Annotated[int | None, COUNT.or_off()]
-Number = Annotated[float, NUMBER]
-NumberOrOff = Annotated[float | None, NUMBER.or_off()]
-Size = Annotated[int, SIZE]
-SizeOrOff = Annotated[int | None, SIZE.or_off()]
-Duration = Annotated[float, DURATION]
-DurationOrOff = Annotated[float | None, DURATION.or_off()]
-Switch = Annotated[bool, SWITCH]
-Port = Annotated[int, Kind("PORT", "a port from 0 to 65535", _port)]
-Name = Annotated[str, Kind("NAME", "a name", _text)]
-Url = Annotated[str | None, Kind("URL", "a URL", _text).or_off()]
-# Empty is refused: an unset shell variable must not switch protection off.
-Secret = Annotated[str, Kind("SECRET", "text that is neither empty nor off", _secret)]
-File = Annotated[Path | None, Kind("PATH", "a path", lambda text: Path(_text(text)).expanduser())]
-Durability = Annotated[Literal["full", "process"], _choice("full", "process")]
-Posture = Annotated[Literal["allow", "refuse"], _choice("allow", "refuse")]
-Names = Annotated[
-    tuple[str, ...],
-    Kind("NAME,...", "a list of names", lambda value: tuple(_items(value, ",")), _joined, True),
-]
-Statuses = Annotated[
-    frozenset[int],
-    Kind(
-        "STATUS,...",
-        "a list of HTTP statuses",
-        lambda value: frozenset(map(_count, _items(value, ","))),
-        _joined,
-        True,
-    ),
-]
-Headers = Annotated[
-    dict[str, str],
-    Kind("'NAME: VALUE'", "headers as 'Name: value', each name once", _headers, repeats=True),
-]
+NAMES = ValueType(
+    "NAME,...", "a list of names", lambda value: tuple(_items(value, ",")), ",".join, repeats=True
+)
+STATUSES = ValueType(
+    "STATUS,...",
+    "a list of HTTP statuses",
+    lambda value: frozenset(map(_count, _items(value, ","))),
+    lambda statuses: ",".join(map(str, sorted(statuses))),
+    repeats=True,
+)
+HEADERS = ValueType(
+    "'NAME: VALUE'", "headers as 'Name: value', each name once", _headers, repeats=True
+)

@@ -1,16 +1,16 @@
 """The `ars` command, apart from a running server."""
 
+import re
 import socket
 import subprocess
+import sys
 from dataclasses import asdict, replace
 from typing import NamedTuple
 
 import pytest
 
-from ars_adapter.cli import main
-from ars_adapter.cli.group import serve
-from ars_adapter.cli.settings import server_settings
-from ars_adapter.cli.values import Amount
+from ars_adapter.cli import main, server_process
+from reservoir import Reservoir
 from reservoir.http import HttpSettings
 from tests.ars.harness import BY, contents, count, populate
 from tests.ars.legacy_values import saved, small
@@ -137,10 +137,14 @@ def test_a_mistake_is_one_line_that_names_it_and_makes_no_file(command, old_valu
         (["serve", "--alarm-interval", "off"], 2, "--alarm-interval"),
         (["serve", "--resident-rows", "1.500"], 2, "--resident-rows"),
         (["serve", "--resident-bytes", "1,5GB"], 2, "--resident-bytes"),
+        (["serve", "--max-open-accounts", "0"], 2, "--max-open-accounts"),
+        (["import-legacy", old_value, "--resident-rows", "0"], 2, "resident_rows must be"),
+        (["serve", "--tls-cert", tmp_path / "absent.pem"], 2, "--tls-cert"),
+        (["serve", "--operate-token", "my", "hunter2"], 2, "extra argument"),
         (["serve", "--data", ""], 2, "--data"),
         (["verify", "--account", "a", "--account", "b"], 2, "--account is given more than once"),
         (["snapshot", "--account", "--afresh"], 2, "--account has no value"),
-        (["serve", "--operate-token", "off", "--port", "x"], 2, "--operate-token"),
+        (["serve", "--operate-token", "off", "--max-accounts", "x"], 2, "--operate-token"),
     ]:
         ran = command(*arguments)
         assert (ran.status, ran.out, ran.err.count("\n")) == (status, "", 1), ran
@@ -166,46 +170,108 @@ def test_a_port_in_use_is_named(tmp_path, location):
     assert (ran.returncode, f"port {port}" in ran.stderr) == (2, True)
 
 
-def settings_from(*flags):
-    context = serve.make_context("serve", ["--data", "d", "--objects", "o", *flags])
-    return server_settings(context.params | {"objects": "o"})
+@pytest.fixture
+def served(command, monkeypatch):
+    """The settings with which `serve` would run."""
+
+    def served(*flags):
+        calls = []
+        monkeypatch.setattr(server_process, "run", calls.append)
+        ran = command("serve", *flags)
+        assert ran.status == 0, ran.err
+        return calls[0]
+
+    return served
 
 
-def test_the_defaults_that_help_shows_are_the_real_ones():
+def test_the_defaults_that_help_shows_are_the_real_ones(command, served):
     def figures(*flags):
-        given = serve.make_context("serve", ["--data", "d", "--objects", "o", *flags]).params
-        keep_alive = given["keep_alive_seconds"] or HttpSettings().keep_alive_seconds
-        return asdict(replace(settings_from(*flags), clock=None)), keep_alive
+        settings = served(*flags)
+        keep_alive = settings.keep_alive or HttpSettings().keep_alive_seconds
+        return asdict(replace(settings.for_server(), clock=None, objects=None)), keep_alive
 
-    amounts = [option for option in serve.params if isinstance(option.type, Amount)]
-    assert amounts
-    for option in amounts:
-        shown = option.help.partition("[default: ")[2].removesuffix("]")
-        assert figures(option.opts[0], shown) == figures()
-        assert figures(option.opts[0], "7") != figures()
+    text = " ".join(command("serve", "--help").out.split())
+    shown = re.findall(r"(--[a-z-]+) (?:N|SIZE|TIME)\b[^[]*\[default: (.*?)\]", text)
+    assert len(shown) == 17
+    for flag, default in shown:
+        assert figures(flag, default) == figures()
+        assert figures(flag, "7") != figures()
 
 
-def test_a_flag_beats_the_environment_and_amounts_read_as_people_type_them(monkeypatch):
+def test_a_flag_beats_the_environment_and_amounts_read_as_people_type_them(served, monkeypatch):
     monkeypatch.setenv("ARS_ALARM_INTERVAL", "500ms")
     monkeypatch.setenv("ARS_RESIDENT_ROWS", "1")
-    settings = settings_from(
+    settings = served(
         *("--resident-rows", "2_000", "--resident-bytes", "1.5 gib", "--verify-interval", "OFF"),
         *("--reserve-bytes", "off"),
-    )
+    ).for_server()
     assert settings.alarm_interval_seconds == 0.5
     assert (settings.retention.max_rows, settings.retention.max_bytes) == (2000, 3 * 2**29)
     assert settings.verify_interval_seconds is settings.limits.reserve_bytes is None
 
 
-def test_allowed_hosts_add_up():
-    flags = ["--data", "d", "--objects", "o", "--allowed-hosts", "a,b", "--allowed-hosts", "c"]
-    assert serve.make_context("serve", flags).params["allowed_hosts"] == ["a", "b", "c"]
+def test_allowed_hosts_add_up(served, monkeypatch):
+    assert served("--allowed-hosts", "a,b", "--allowed-hosts", "c").allowed_hosts == ("a", "b", "c")
+    monkeypatch.setenv("ARS_ALLOWED_HOSTS", "a b, c")
+    assert served().allowed_hosts == ("a", "b", "c")
 
 
-def test_what_kubernetes_and_docker_set_for_a_service_is_no_setting(command, monkeypatch):
+def test_what_kubernetes_and_docker_set_for_a_service_is_no_setting(command, served, monkeypatch):
     for name, value in linked_services("ARS").items():
         monkeypatch.setenv(name, value)
     assert "there is no database" in command("verify").err
-    assert serve.make_context("serve", ["--data", "d", "--objects", "o"]).params["port"] == 8471
+    assert served().port == 8471
     monkeypatch.setenv("ARS_METRICS_PORT", "9000")
     assert "unknown setting ARS_METRICS_PORT" in command("verify").err
+
+
+@pytest.mark.parametrize("source", ["flags", "variables", "lower-case variables"])
+def test_values_are_spelt_as_for_the_reservoir_command(command, old_value, monkeypatch, source):
+    typed = {
+        "max-pending-bytes": "512M",
+        "max-pending-rows": "Off",
+        "reserve-bytes": "0",
+        "snapshot-interval": "1H30m",
+    }
+    flags = []
+    for name, text in typed.items():
+        variable = f"ARS_{name.replace('-', '_').upper()}"
+        if source == "flags":
+            flags += [f"--{name}", text]
+        else:
+            monkeypatch.setenv(variable if source == "variables" else variable.lower(), text)
+    ran = command("import-legacy", old_value, *flags)
+    assert ran.status == 0, ran.err
+    with Reservoir.open(old_value.parent / "data" / "acme.db", read_only=True) as outbox:
+        limits = outbox.snapshot().limits
+    assert (limits.max_pending_bytes, limits.max_pending_rows) == (512_000_000, None)
+    assert limits.reserve_bytes == 0
+
+
+def test_a_quota_of_zero_refuses_writes_for_now(command, old_value):
+    ran = command("import-legacy", old_value, "--max-pending-rows", "0")
+    assert (ran.status, "pending_rows" in ran.err) == (75, True), ran
+
+
+def test_a_command_ignores_the_variables_of_flags_that_it_lacks(
+    command, mirrored, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("ARS_MAX_PENDING_ROWS", "7")
+    monkeypatch.setenv("ARS_PORT", "not a port")
+    monkeypatch.setenv("ARS_INSTANCE_CREDENTIALS", "false")
+    assert command("board-export").status == 0
+    with Reservoir.open(tmp_path / "data" / "acme.db", read_only=True) as outbox:
+        assert outbox.snapshot().limits.max_pending_rows != 7
+
+
+def test_a_missing_flag_is_named(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["verify", "--account", "acme"])
+    assert "Missing option '--data'" in capsys.readouterr().err
+
+
+def test_starting_loads_no_slow_library_and_no_command_of_the_core():
+    arguments = [sys.executable, "-X", "importtime", *COMMAND[1:], "--help"]
+    loaded = subprocess.run(arguments, capture_output=True, text=True, check=True).stderr
+    assert " reservoir.cli.kit.values" in loaded
+    assert not any(name in loaded for name in ("pydantic", "aiohttp", "reservoir.cli.group"))
