@@ -1,9 +1,8 @@
 """Accepts connections, and never so many that the process runs out of file descriptors.
 
-At the cap a newcomer waits in the kernel's queue while room is made: first by closing connections
-that are idle or stalled, and failing that by ending the others after their next reply. The event
-loop's own server cannot do this. It accepts a whole burst before it tells of one connection, and
-tells nothing of one that never finishes its TLS handshake.
+At the cap, a new connection waits in the kernel's queue while we close idle or stalled ones or,
+if there are none, end the others after their next reply. The event loop's own server cannot do
+this: it accepts a whole burst before reporting any, and never reports an unfinished TLS handshake.
 """
 
 import asyncio
@@ -30,12 +29,12 @@ log = logging.getLogger("reservoir.http")
 _ACCEPTS_AT_ONCE = 64
 _PAUSE_SECONDS = 0.01
 _WARN_EVERY_SECONDS = 60.0
-# Finding the idlest means looking at all, so each look closes up to this share of them.
+# Finding the idlest connection takes a scan of them all, so each scan closes up to this share.
 _SHARE_CLOSED_AT_ONCE = 1 / 32
 
 
 def max_connections() -> int:
-    """Half of the descriptors that are left. The rest are for files, and for forwarding."""
+    """Half of the free file descriptors. The other half is for files and for forwarding."""
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     if limit == resource.RLIM_INFINITY:
         return sys.maxsize
@@ -138,6 +137,6 @@ class Acceptor:
         if connection.transport is not None:
             connection.transport.abort()
         else:
-            # Its handshake then fails, which closes it. The client may have left already.
+            # It is in its TLS handshake, which this makes fail. The client may have left already.
             with suppress(OSError):
                 self._sockets[connection].shutdown(socket.SHUT_RDWR)

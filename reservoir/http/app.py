@@ -1,4 +1,4 @@
-"""Puts the routes together."""
+"""Builds the application: every route, behind one gate."""
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry

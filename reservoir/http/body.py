@@ -1,8 +1,8 @@
 """Reads request bodies, bounded in size, in time, and in the memory that all of them hold.
 
-Memory is charged for bytes that have arrived, never for bytes that are declared. When it runs
-out, unfinished uploads give way: any of them to a body that is complete, and those that have
-stalled to one that is still moving. So a client cannot keep room by being slow.
+Only bytes that have arrived count towards the cap on memory, never a declared length. At the cap,
+a complete body evicts any unfinished uploads, and an upload that is still moving evicts stalled
+ones. A client therefore cannot hold on to memory by being slow.
 """
 
 import asyncio
@@ -25,10 +25,10 @@ from reservoir.model.errors import (
     ReservoirError,
 )
 
-# Below this rate an upload falls behind the clock, so that a trickle times out as silence does.
+# An upload times out once it is a whole timeout behind this pace, so a trickle cannot last.
 MIN_BYTES_PER_SECOND = 4096
 _STALLED_AFTER_SECONDS = 1.0
-# Smaller chunks are joined, since each costs more memory than its bytes are charged.
+# Smaller chunks are joined, since an object's overhead is not counted towards the cap.
 _SMALL_CHUNK_BYTES = 4096
 
 
@@ -47,9 +47,10 @@ class _Upload:
 
     def __init__(self, timeout_seconds: float) -> None:
         self.timer = asyncio.timeout(timeout_seconds)
-        # Not one growing buffer: hundreds of those leave the heap full of holes.
+        # A list is used because hundreds of growing buffers would fragment the heap.
         self.chunks: list[bytes] = []
         self.size = 0
+        # Each byte moves this time on, at MIN_BYTES_PER_SECOND, but never past the present.
         self.kept_up_until = asyncio.get_running_loop().time()
         self.dropped: ReservoirError | None = None
 
@@ -60,7 +61,7 @@ class BodyReader:
         self._timeout_seconds = timeout_seconds
         self._used_bytes = 0
         self._uploads: set[_Upload] = set()
-        # A body is charged only once it is inflated, so only one at a time may be.
+        # Inflated bytes are counted only afterwards, so bodies are inflated one at a time.
         self._inflating = asyncio.Lock()
 
     @property
@@ -68,7 +69,7 @@ class BodyReader:
         return bool(self._uploads)
 
     def read_if_arrived(self, request: web.Request, limit: BodyLimit) -> bytes | None:
-        """The common case, with no timer: a plain body that came with its headers."""
+        """The fast path: a plain body that has already arrived whole, or None for any other."""
         content = request.content
         size = content.total_bytes
         if size > limit.max_bytes or self._used_bytes + size > self._max_bytes:
@@ -84,17 +85,17 @@ class BodyReader:
         return body
 
     async def read(self, request: web.Request, limit: BodyLimit) -> bytes:
-        """The whole body, inflated. It stays charged until `release`."""
+        """The whole body, inflated. It counts towards the cap until `release`."""
         _check_transfer_encoding(request)
         if limit.max_bytes > self._max_bytes:
-            # It would be told to retry, and could never fit.
+            # A body above the cap can never fit, so it must get a 413, not a 503 that says retry.
             limit = BodyLimit(self._max_bytes, limit.reason, "max_in_flight_bytes")
         if not _is_gzip(request):
             return await self._receive(request, limit, limit.max_bytes)
         if request.body_exists and request.content.total_compressed_bytes is not None:
             return await self._receive_inflated(request, limit)
 
-        # Noise grows a little when it is compressed.
+        # Random data grows a little when it is compressed.
         at_worst_bytes = min(limit.max_bytes + limit.max_bytes // 4 + 1024, self._max_bytes)
         packed = await self._receive(request, limit, at_worst_bytes)
         try:
@@ -115,8 +116,9 @@ class BodyReader:
             self._drop(upload, ReservoirClosed("the server stopped before the body had arrived"))
 
     async def _receive_inflated(self, request: web.Request, limit: BodyLimit) -> bytes:
-        """A host's aiohttp takes truncated gzip for whole: trust only JSON that closes itself."""
+        """For gzip that the application we are mounted in has inflated, missing any truncation."""
         body = await self._receive(request, limit, limit.max_bytes)
+        # Truncation makes a JSON object or array invalid, so the handler will notice it.
         is_json = media_type(request.headers.get(hdrs.CONTENT_TYPE, "")) == "application/json"
         if is_json and body.rstrip().endswith((b"}", b"]")):
             return body
@@ -131,7 +133,7 @@ class BodyReader:
     async def _receive(self, request: web.Request, limit: BodyLimit, max_bytes: int) -> bytes:
         if (request.content_length or 0) > max_bytes:
             raise limit.exceeded()
-        _invite(request)
+        _send_continue(request)
         upload = _Upload(self._timeout_seconds)
         self._uploads.add(upload)
         try:
@@ -197,7 +199,7 @@ class BodyReader:
 
 
 def _check_transfer_encoding(request: web.Request) -> None:
-    # aiohttp undoes the chunks, and would pass any coding under them off as the body.
+    # aiohttp decodes only `chunked`, so with `gzip, chunked` we would store compressed bytes.
     coding = ", ".join(request.headers.getall(hdrs.TRANSFER_ENCODING, ())).lower()
     if coding.strip(", \t") not in ("", "chunked"):
         error = ReservoirError(
@@ -225,7 +227,7 @@ def _inflate(packed: bytes, max_bytes: int) -> bytes:
         raise InvalidEvent("invalid_event", f"the body is not valid gzip: {error}") from None
 
 
-def _invite(request: web.Request) -> None:
+def _send_continue(request: web.Request) -> None:
     """Answers `Expect`, now that the token and the declared size have passed."""
     expected = request.headers.get(hdrs.EXPECT, "").lower() == "100-continue"
     if expected and request.version == HttpVersion11 and request.transport is not None:
@@ -235,11 +237,11 @@ def _invite(request: web.Request) -> None:
 async def _next_chunk(request: web.Request, *, first: bool) -> bytes:
     content = request.content
     if first and content.total_bytes and content.at_eof() and not content.exception():
-        # A middleware of the host has read the body; aiohttp may have kept it.
+        # Middleware in the application we are mounted in read the body. aiohttp may have kept it.
         return await request.read()
     try:
         chunk = await content.readany()
-        # A body that broke just after this chunk has ended too, and must not pass for whole.
+        # A body that failed just after this chunk is also at EOF, and must not pass as complete.
         if error := content.exception():
             raise error
         return chunk

@@ -1,8 +1,8 @@
-"""A claim's token in a URL: the core's token, then the claim's seqs.
+"""A claim's token as it stands in a URL: the reservoir's numeric token, then the claim's seqs.
 
-The file keeps no list of a claim's events, so the token carries it, and any server on the file
-can settle the claim, before or after a restart. Seqs are runs in hexadecimal, each counted from
-the end of the one before: `9f3.1-2.a` is token 0x9f3 holding 1, 2, 3 and 13.
+The database keeps no list of a claim's events, so the token carries it. Any server on the file can
+then settle the claim, even after a restart. Each run of seqs is `GAP` or `GAP-MORE` in hexadecimal,
+counted from the end of the run before: `9f3.1-2.a` is token 0x9f3 holding 1, 2, 3 and 13.
 """
 
 import re
@@ -12,7 +12,7 @@ from reservoir.model.errors import ReservoirError
 from reservoir.model.limits import MAX_INTEGER
 
 _TOKEN = re.compile(r"[0-9a-f]{1,16}(\.[0-9a-f]{1,16}(-[0-9a-f]{1,5})?)+")
-# More than a reply's limit, since a claim on an outbox runs on to the end of a commit.
+# This is above a reply's limit, since a claim on an outbox always takes whole commits.
 _MAX_SEQS = 100_000
 
 

@@ -1,8 +1,8 @@
 """One client's connection: aiohttp's own, with bounds on its buffers and on every kind of stall.
 
-aiohttp has one timer for idle connections and stalled headers, hangs up on a client that has only
-finished sending, and leaves a handler waiting for a body that the parser has given up on. Mending
-these takes its private count and queue of parsed requests.
+aiohttp has one timer for both idle connections and stalled headers, hangs up on a client that has
+only shut its sending side, and leaves a handler waiting for a body that failed to parse. To mend
+these we use its private `_request_count` and `_messages`, so check them when upgrading aiohttp.
 """
 
 import asyncio
@@ -17,13 +17,13 @@ from reservoir.http.replies import problem_reply
 from reservoir.http.settings import HttpSettings
 from reservoir.model.errors import InvalidRequest
 
-# What a connection has read is outside the cap on bytes in flight until its handler has run.
-# Left to itself, the event loop would read 256 KiB from every busy socket before any handler did.
+# Bytes that have been read do not count towards `max_in_flight_bytes` until their handler runs.
+# By default, the event loop would read 256 KiB from every busy socket before any handler ran.
 READ_BYTES = 64 * 1024
 _MAX_HEADERS = 64
-# To aiohttp, a timeout of zero is for ever.
+# This stands for no wait, since aiohttp takes a timeout of zero to mean no timeout.
 _MOMENT_SECONDS = 0.001
-# How long a client may keep us waiting before its place can go to a newcomer.
+# At the cap on connections, a client that has been idle or stalled this long may be closed.
 _IDLE_SECONDS = 0.25
 _STALLED_SECONDS = 1.0
 
@@ -32,16 +32,16 @@ class SharedState(Protocol):
     """What the connections of one server share."""
 
     settings: HttpSettings
-    # One buffer for all, since each read is copied out before the next begins.
+    # One read buffer serves them all, since each read is copied out before the next begins.
     scratch: memoryview
-    # A newcomer is waiting, and no connection is idle enough to be closed for it.
+    # True while a new connection is waiting, and none is idle enough to be closed for it.
     crowded: bool
 
     def forget(self, connection: "Connection") -> None: ...
 
 
 def should_not_wait(request: web.BaseRequest) -> bool:
-    """Whether the client may be gone, or its place is wanted: a long poll should end."""
+    """Whether a long poll should end, because its client may be gone or the server is crowded."""
     http = request.protocol
     return request.transport is None or (
         isinstance(http, _HttpProtocol) and (http.input_ended or http.shared.crowded)
@@ -56,16 +56,17 @@ class Connection(asyncio.BufferedProtocol):
         self._shared = shared
         self._scratch = shared.scratch
         self._unread_timer: asyncio.TimerHandle | None = None
-        # aiohttp drops its own when it begins to close, which a client can drag out.
+        # aiohttp forgets the transport once closing begins, but a client can drag closing out.
         self.transport: asyncio.Transport | None = None
 
     def closable_at(self) -> float:
-        """The loop's time from which closing it would cost its client no answer."""
+        """The loop's time from which this may be closed for room: never while a reply is owed."""
         http = self._http
         uploading = not http.body.is_eof()
+        # A request whose body is still arriving is not yet owed a reply.
         if http.unanswered > uploading or self._unread_timer is not None:
             return float("inf")
-        # With no transport yet, it is in its TLS handshake.
+        # A connection with no transport yet is in its TLS handshake.
         under_way = uploading or self.transport is None or self.transport.get_write_buffer_size()
         return http.kept_up_until + (_STALLED_SECONDS if under_way else _IDLE_SECONDS)
 
@@ -112,7 +113,7 @@ class _HttpProtocol(web.RequestHandler):
             keepalive_timeout=shared.settings.keep_alive_seconds,
             access_log=None,  # type: ignore[arg-type]
             auto_decompress=False,
-            # aiohttp stops reading past twice this, which is after one full read.
+            # aiohttp pauses reading once it holds twice this much, so after one full read.
             read_bufsize=READ_BYTES // 4,
             max_headers=_MAX_HEADERS,
         )
@@ -139,7 +140,7 @@ class _HttpProtocol(web.RequestHandler):
         if self.input_ended:
             return
         requests, in_body = self._request_count, not self.body.is_eof()
-        # Here and in finish_response, super() would cost every request a little.
+        # The base class is named here and in finish_response because super() is slower.
         web.RequestHandler.data_received(self, data)
         if self._request_count != requests:
             if self._headers_timer is not None:
@@ -160,7 +161,7 @@ class _HttpProtocol(web.RequestHandler):
         """Nothing more will be parsed, so a body that is unfinished fails with `error`."""
         self.input_ended = True
         if not self.body.is_eof():
-            # If its request has had its reply, only aiohttp is reading, and would log the error.
+            # Once the request is answered, only aiohttp reads the body, and it would log the error.
             if self.unanswered > self._queued_errors():
                 self.body.set_exception(error)
             self.body.feed_eof()

@@ -1,7 +1,7 @@
-"""What every request goes through: the guard, the body's bounds, and errors as problems.
+"""Wraps every handler: checks access, reads the body within limits, and turns errors into replies.
 
-This is one wrapper around each handler. A stack of middlewares would cost the hot path a call
-apiece, and would run only after aiohttp had answered `Expect` for a request that we refuse.
+One wrapper does it all. Each middleware would cost every request a call, and would run only after
+aiohttp had answered `Expect: 100-continue`, inviting the body of a request that we then refuse.
 """
 
 import asyncio
@@ -30,9 +30,9 @@ _SMALL_BODIES_IN_FLIGHT_BYTES = 8 * MIB
 class Route:
     """`handler` gets the request and its whole body, and may raise any `ReservoirError`.
 
-    A `role` of None is for anyone. A body up to `max_body_bytes` counts towards the cap on bytes
-    in flight. Without that, it may be 256 KiB and has room of its own, so that consumers and
-    health checks are answered however many uploads there are.
+    A route whose `role` is None is open to anyone. With `max_body_bytes`, its bodies count towards
+    `max_in_flight_bytes`. Without it, a body may be 256 KiB and counts towards a separate cap, so
+    that consumers and health checks are answered however many uploads there are.
     """
 
     method: str
@@ -46,7 +46,7 @@ class Route:
         return None if self.max_body_bytes is None else BodyLimit(self.max_body_bytes)
 
     def _refused(self, error: ReservoirError) -> None:
-        """Hears of each request that is turned away before the handler."""
+        """Called for each request that is refused before its whole body has been read."""
 
 
 class Gate:
@@ -77,8 +77,8 @@ class Gate:
         for path, methods in by_path.items():
             resource = app.router.add_resource(path)
             for method, handler in (methods | {"*": _wrong_method(sorted(methods))}).items():
-                resource.add_route(method, handler, expect_handler=_not_yet)
-        app.router.add_route("*", r"/{path:[\s\S]*}", _no_route, expect_handler=_not_yet)
+                resource.add_route(method, handler, expect_handler=_defer_expect)
+        app.router.add_route("*", r"/{path:[\s\S]*}", _no_route, expect_handler=_defer_expect)
         return app
 
     def collector(self, prefix: str) -> Collector:
@@ -142,8 +142,8 @@ class Gate:
 GATE = web.AppKey("gate", Gate)
 
 
-async def _not_yet(request: web.Request) -> None:
-    """Leaves `Expect` to be answered when the body is wanted."""
+async def _defer_expect(request: web.Request) -> None:
+    """Keeps aiohttp from answering `Expect`. The body's reader does, if it wants the body."""
 
 
 async def _no_route(request: web.Request) -> web.Response:
@@ -166,7 +166,7 @@ def _wrong_method(methods: list[str]) -> Handler:
 def _refusal(request: web.Request, error: ReservoirError) -> web.Response:
     reply = problem_reply(error)
     if not request.content.is_eof():
-        # The rest may never be sent, and the client's next request would be taken for it.
-        # aiohttp first discards what does arrive, so the client reads the reply, not a reset.
+        # The rest of the body may never come, and the next request would be mistaken for it.
+        # aiohttp discards what does come before it closes, so the client can still read the reply.
         reply.force_close()
     return reply

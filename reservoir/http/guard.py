@@ -30,8 +30,8 @@ class Denied(ReservoirError):
     """A 401 or a 403. The detail is logged, so it must never quote a token or a signature."""
 
     def __init__(self, cause: Cause, detail: str) -> None:
-        unknown = cause in ("no_credentials", "wrong_token", "wrong_signature")
-        super().__init__("unauthorized" if unknown else "forbidden", detail)
+        is_stranger = cause in ("no_credentials", "wrong_token", "wrong_signature")
+        super().__init__("unauthorized" if is_stranger else "forbidden", detail)
         self.cause = cause
 
 
@@ -48,14 +48,14 @@ class Guard:
         self.open_roles: set[Role] = set()
         if not (access.ingest_token or self._verifiers):
             self.open_roles.add("ingest")
-        # Both roles read events, so a token on one would be no use while the other stood open.
+        # Both of these roles can read events, so a token for either one protects both.
         if not (access.consume_token or access.operate_token):
             self.open_roles.update(("consume", "operate"))
-        # Whoever protects ingest expects strangers, and a proxy brings them to loopback.
+        # Protected ingest suggests a proxy in front, whose clients must not reach the open roles.
         self.local_only = "ingest" not in self.open_roles and not access.allow_unprotected
 
     def admit(self, role: Role, request: web.Request) -> Verifier | None:
-        """Raises unless the request may go on. A verifier that is returned must pass its body."""
+        """Raises `Denied`, or admits. If it returns a verifier, the caller must check the body."""
         headers = request.headers
         if role in self.open_roles:
             if self.local_only:
@@ -90,15 +90,15 @@ class Guard:
             )
 
     def _refuse_web_pages(self, headers: Mapping[str, str]) -> None:
-        # A page that points its own name at this machine (DNS rebinding) is its own origin.
-        # Only the name gives it away.
+        # A web page can point its own host name at this machine (DNS rebinding). Its requests are
+        # then same-origin, and only the name in Host gives them away.
         host = headers.get("Host", "localhost")
         name = _name_in(host)
         if name is not None and name not in self._hosts and "*" not in self._hosts:
             raise Denied(
                 "web_page", f"Host {name!r} is not in allowed_hosts, and this route has no token"
             )
-        # Any page may post a form to any address, but its browser says where it came from.
+        # Any page may post a form to any address, but the browser names that page in Origin.
         origin = headers.get("Origin")
         if origin is not None and origin.partition("://")[2].lower() != host.lower():
             raise Denied(
@@ -134,7 +134,7 @@ def _refuse_proxies(request: web.Request) -> None:
 
 @lru_cache(maxsize=64)
 def _name_in(host: str) -> str | None:
-    """The name in a Host header, or None for an IP address, which no page can repoint."""
+    """The name in a Host header, or None for an IP address, which DNS rebinding cannot use."""
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
     try:
         ipaddress.ip_address(name)

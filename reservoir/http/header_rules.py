@@ -12,13 +12,13 @@ FROM_A_PROXY = re.compile(
     re.I,
 )
 _CREDENTIAL = re.compile(r"authorization|cookie|token|secret|password|api-?key|-auth$", re.I)
-# Wrong once the event is stored, and harmful when a forwarder sends them on.
+# These describe one HTTP request, and would corrupt the request that forwards the event.
 _ABOUT_THE_REQUEST = re.compile(
     r"content-(type|length|encoding)|transfer-encoding|host|connection|keep-alive|expect|upgrade",
     re.I,
 )
-# A wildcard takes names that nobody has looked at, so it also leaves out what is only likely to be
-# a credential, or to be about one hop. Each of these can still be kept by its full name.
+# A wildcard matches names that nobody has reviewed, so it also leaves out headers that may be
+# credentials or hop-by-hop. Each of these can still be kept by its full name.
 _DOUBTFUL = re.compile(
     r"(^|[-_])(auth|key|session)([-_]|$)|authenticat|credential|passw|jwt|oidc|bearer|assertion"
     r"|(access|private|auth)key|^(te|trailer|http2-settings|accept(-.*)?|proxy-.*)$",
@@ -41,7 +41,7 @@ def check_storable(setting: str, name: str, *, wildcard: bool = False) -> None:
 
 
 class KeptHeaders:
-    """Chooses by names, in which `*` stands for any run of characters."""
+    """Chooses the headers to store with an event. In `names`, `*` matches any characters."""
 
     def __init__(self, names: Sequence[str]) -> None:
         self._exact = {name.lower(): name for name in names if "*" not in name}

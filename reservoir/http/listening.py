@@ -1,4 +1,4 @@
-"""Binds a port, and stops without dropping an answer."""
+"""Serves an application on a port, and answers the requests in flight before it stops."""
 
 import asyncio
 import errno
@@ -19,7 +19,7 @@ from reservoir.model.limits import checked_integer
 
 log = logging.getLogger("reservoir.http")
 
-# Uploads get this long to arrive, and then handlers get it to answer.
+# At shutdown, uploads get this long to arrive, and then handlers get as long again to answer.
 _GRACE_SECONDS = 4.0
 _BACKLOG_CONNECTIONS = 1024
 
@@ -89,7 +89,7 @@ def _bind(addresses: list[str], port: int) -> list[socket.socket]:
 
 
 async def _resolve(host: str) -> list[str]:
-    """Once, so that the addresses that are checked are the ones that are bound."""
+    """The name is resolved only once, so that the addresses checked are the ones bound."""
     try:
         found = await asyncio.to_thread(socket.getaddrinfo, host, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:

@@ -10,7 +10,7 @@ from msgspec import UNSET
 from reservoir.http.schemas import Problem
 from reservoir.model.errors import LeaseLost, ReservoirError
 
-# A refusal is cheap and room can return at any moment, so there is no call to wait longer.
+# A refusal costs us little and room can return at any moment, so clients need not wait longer.
 _RETRY_AFTER_SECONDS = "1"
 
 _encode = msgspec.json.Encoder().encode
@@ -40,6 +40,6 @@ def problem_reply(error: ReservoirError, **extra: object) -> web.Response:
         headers["Retry-After"] = _RETRY_AFTER_SECONDS
     elif error.status == HTTPStatus.UNAUTHORIZED:
         headers["WWW-Authenticate"] = "Bearer"
-    # Not msgspec: a detail may quote a header, whose stray bytes arrive as lone surrogates.
+    # msgspec cannot encode the lone surrogates that a detail has if it quotes a non-UTF-8 header.
     body = json.dumps(msgspec.to_builtins(problem) | extra, separators=(",", ":")).encode()
     return web.Response(body=body, status=error.status, headers=headers)

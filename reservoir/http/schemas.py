@@ -1,4 +1,4 @@
-"""What requests and replies hold. The OpenAPI schemas are made from these."""
+"""The types of requests and replies. Their names and docstrings appear in /openapi.json."""
 
 import codecs
 from operator import attrgetter
@@ -14,7 +14,7 @@ from reservoir.model.events import Event, State
 from reservoir.model.json_text import problem_with, with_whole_characters
 from reservoir.model.limits import MAX_INTEGER, MIB
 
-# So that a claim's token, which lists its events, fits in a URL.
+# A claim's token lists its events, and must fit in a URL.
 MAX_REPLY_EVENTS = 1000
 MAX_REPLY_BYTES = 4 * MIB
 _YEAR_SECONDS = 365 * 86400
@@ -36,7 +36,7 @@ class ClaimRequest(_ClientInput):
 
 
 class AckRequest(_ClientInput):
-    # Not nullable: many clients write an empty list as null, and absent means everything.
+    # Null is refused: many clients write it for an empty list, which must not mean every event.
     seqs: Annotated[Seqs, Meta(description="Absent: the whole claim.")] | UnsetType = UNSET
 
 
@@ -129,7 +129,7 @@ class Count(Struct):
 
 
 class Mended(Struct, omit_defaults=True):
-    """`left` counts those that were asked for and stayed as they were. The rest says why."""
+    """`left` counts the chosen events that were not changed. `reason` and `detail` say why."""
 
     count: int
     left: int = 0
@@ -161,7 +161,7 @@ Input = TypeVar("Input", bound=_ClientInput)
 
 
 def parse_body(body: bytes, shape: type[Input]) -> Input:
-    """Read as JSON whatever its content type, since `curl -d` calls everything a form."""
+    """Reads JSON whatever the content type says, since `curl -d` calls everything a form."""
     body = body.removeprefix(codecs.BOM_UTF8).strip() or b"{}"
     if problem := problem_with(body):
         raise InvalidRequest(wrong_encoding(body) or f"the body {problem}")

@@ -17,9 +17,9 @@ _HOST_NAME = re.compile(r"\*|[\w.-]+", re.ASCII)
 class Access:
     """Who may do what. The operate token is good for every route.
 
-    A role without a token is open, though not to web pages, and only under a name in
-    `allowed_hosts`, `localhost` or an IP address. Unless `allow_unprotected` is set, `listen`
-    keeps an open role to loopback, and once ingest is protected the others refuse a proxy.
+    A role without a token is open, except to web pages: `Host` must be `localhost`, an IP address
+    or in `allowed_hosts`. Unless `allow_unprotected` is set, `listen` serves open roles only on
+    loopback, and once ingest is protected they also refuse requests that came through a proxy.
     """
 
     ingest_token: str | None = field(default=None, repr=False)
@@ -79,7 +79,7 @@ class HttpSettings:
 
 
 def _names(setting: str, names: Sequence[str]) -> tuple[str, ...]:
-    """Without repeats, whatever their letter case."""
+    """The names without repeats, ignoring letter case."""
     if isinstance(names, str):
         raise InvalidRequest(f"{setting} must be a list of names, not one string")
     return tuple({name.lower(): name for name in names}.values())

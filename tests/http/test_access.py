@@ -173,7 +173,7 @@ async def test_an_open_role_keeps_the_server_on_loopback(open_buffer, settings, 
 async def test_protection_or_asking_by_name_allows_more(
     open_buffer, monkeypatch, caplog, settings, warns
 ):
-    # So that no test opens a port to the network.
+    # Loopback is made to look public, so that no test opens a port to the network.
     monkeypatch.setattr(listening, "_is_loopback", lambda address: False)
     async with listen(create_app(await open_buffer(), settings), port=0):
         assert ("anyone who can reach" in caplog.text) == warns

@@ -154,7 +154,7 @@ async def test_bad_arguments_are_named_and_claim_nothing(server):
         (b'{"\\udc00": 1}', "unknown field"),
         (b"limit=1", "JSON"),
         (b"[]", "object"),
-        (b"[" * 50_000, "the body is"),  # too deep, or from Python 3.14 only unfinished
+        (b"[" * 50_000, "the body is"),  # too deep; Python 3.14 finds it unfinished
         ("{}".encode("utf-16"), "UTF-16"),
     ]:
         reply = await server.post("/v1/claims", body)

@@ -20,7 +20,7 @@ def nothing_stalls(monkeypatch):
 
 
 def hold_appends(server, monkeypatch):
-    """As a slow disk would. Gives the event that lets them go on."""
+    """Holds appends up, as a slow disk would. Gives the event that lets them go on."""
     go_on, append = asyncio.Event(), type(server.buffer).append
 
     async def held(*args, **kwargs):

@@ -242,7 +242,7 @@ async def test_broken_chunking_stores_nothing_wherever_it_begins(serve):
     await server.catch_up()
     await later.send(b"zz\r\n0\r\n\r\n")
     assert (await at_once.reply()).refusal == (400, "invalid_request")
-    # Once a handler has begun, aiohttp tells it nothing: the body only stops.
+    # aiohttp does not tell a running handler of broken chunking, so the body may just time out.
     assert (await later.reply()).status in (400, 408)
     assert await server.stored() == []
 

@@ -1,4 +1,4 @@
-"""Inside a host's own application, and as the base of another service."""
+"""The routes mounted in a user's application (the host), and the gate in another service."""
 
 import gzip
 

@@ -1,4 +1,4 @@
-"""Looking, mending, and the routes' own description."""
+"""Listing events, redriving and purging, metrics, and the OpenAPI description."""
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families

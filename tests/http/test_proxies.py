@@ -1,4 +1,4 @@
-"""Behind a proxy, which brings strangers to loopback; and how denied requests show."""
+"""Access behind a proxy, whose clients look local; and the count and log of denials."""
 
 import asyncio
 from types import SimpleNamespace

@@ -54,7 +54,7 @@ async def test_a_standard_signature_still_verifies_downstream(serve, body, heade
 
 async def test_what_is_not_properly_signed_is_refused_before_admission(serve):
     settings = HttpSettings(github_secret=GITHUB_SECRET, webhook_secret=SECRET)
-    # Paused, and the body is no JSON: neither is told to a stranger.
+    # Ingress is paused and the body is not JSON, but a stranger must learn neither.
     server = await serve(settings, max_pending_rows=0)
     signed = from_standard(b"{")
     for headers in [

@@ -17,8 +17,8 @@ from reservoir.http.schemas import Claim, Count, StoredEvent, parse_body
 from reservoir.model.errors import LeaseLost
 from reservoir.model.events import Lease
 
-# A waiting claim is never cancelled, which could lease events to nobody. It waits in slices, and
-# between them notices that its client has gone or that the server is stopping.
+# Cancelling a waiting claim could lease events to nobody. Instead it waits in short slices, and
+# checks between them whether its client has gone or the server is stopping.
 _WAIT_SLICE_SECONDS = 0.25
 _MAX_REMEMBERED_CLAIMS = 10_000
 
@@ -109,14 +109,14 @@ class ConsumeRoutes:
 
 
 class _HandedBack:
-    """The events that recent claims gave up by name, and so no longer mean by "the whole claim".
+    """Remembers which events a claim has retried or dead-lettered by seq.
 
-    Once another claim takes such an event, the file cannot tell it from one whose lease ran out.
-    Forgetting costs only a needless 409: the rest of the claim is settled all the same.
+    Settling "the whole claim" must leave them out: once another claim takes one, the database sees
+    it as a lost lease. Forgetting costs only a needless 409, since the rest is still settled.
     """
 
     def __init__(self) -> None:
-        # A bit for each position in the claim.
+        # By token: a bit for each position in the claim.
         self._bits: OrderedDict[int, int] = OrderedDict()
 
     def add(self, token: int, claimed: list[int], seqs: set[int]) -> None:

@@ -40,5 +40,5 @@ def _static(path: str, name: str, media_type: str) -> Route:
 
 
 async def _add_slash(request: web.Request, body: bytes) -> web.Response:
-    """Under a host's prefix, the page's relative links need the final slash."""
+    """When mounted under a prefix, the page's relative links need the final slash."""
     raise web.HTTPTemporaryRedirect(f"./{request.rel_url.raw_name}/")

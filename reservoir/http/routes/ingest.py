@@ -23,7 +23,7 @@ from reservoir.senders.signatures import id_header_aliases
 
 @dataclass(frozen=True, kw_only=True)
 class _IngestRoute(Route):
-    """Its limit can change while the server runs, and its refusals show in the snapshot."""
+    """A route whose size limit can change while the server runs, and whose refusals count."""
 
     limit: Callable[[], BodyLimit]
     count_refusal: Callable[[ReservoirError], None]
@@ -41,7 +41,7 @@ class IngestRoutes:
         self._engine = engine_of(buffer)
         self._settings = settings
         self._kept = KeptHeaders(settings.keep_headers) if settings.keep_headers else None
-        # Producers that send the usual header keep their keys when a webhook's is configured.
+        # Idempotency-Key still works when `key_header` names a webhook's header.
         named = settings.key_header
         self._key_headers = dict.fromkeys([named, *id_header_aliases(named), "Idempotency-Key"])
 
@@ -100,7 +100,7 @@ class IngestRoutes:
         return _limit_on_event(self._engine.limits.max_event_bytes)
 
     def _count_refusal(self, error: ReservoirError) -> None:
-        """The core counts its own; these never reached it."""
+        """Counts a refusal made here. The reservoir counts those that it makes itself."""
         if error.reason in REFUSAL_REASONS:
             self._engine.tally.refused(error)
 
@@ -113,7 +113,7 @@ def _limit_on_event(max_bytes: int | None) -> BodyLimit:
 
 def _content_type(request: web.Request) -> str:
     sent = _header(request, "Content-Type") or BYTES
-    # These two add nothing to an event's size, whatever their letter case.
+    # These two types are not counted in an event's size, but only when in lower case.
     return sent.lower() if sent.lower() in (JSON, BYTES) else sent
 
 

@@ -21,10 +21,8 @@ class _Operation(NamedTuple):
     id: str
     summary: str
     request: type | Json | None
-    # None is plain text.
-    reply: type | None
-    # Besides those of every route that has a role.
-    errors: tuple[int, ...] = ()
+    reply: type | None  # None for plain text
+    errors: tuple[int, ...] = ()  # statuses besides the common ones that `_responses` adds
     status: int = 200
 
 
@@ -109,7 +107,7 @@ def _describe(api: list[Route]) -> Json:
             "version": version("ingress-reservoir"),
             "description": "202 means on disk, 503 means later, and 413 means never.",
         },
-        # Relative to this document, so that it holds under any prefix.
+        # The URL is relative to this document, so that it is right under any prefix.
         "servers": [{"url": "."}],
         "paths": paths,
         "components": {"schemas": schemas, "securitySchemes": _SECURITY_SCHEMES},
@@ -142,7 +140,7 @@ def _security(route: Route) -> list[Json]:
     if route.role is None:
         return []
     schemes = _SECURITY_SCHEMES if route.role == "ingest" else ["token"]
-    # The empty one is a server with no token for this role.
+    # The empty requirement stands for a server that has no token for this role.
     return [*({name: []} for name in schemes), {}]
 
 

@@ -1,4 +1,4 @@
-"""The operators' routes: look at events, mend dead letters, read the gauges and the health."""
+"""The operators' routes: list events, redrive or purge dead letters, metrics and health."""
 
 import asyncio
 

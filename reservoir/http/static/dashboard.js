@@ -1,5 +1,5 @@
 // Whatever comes from the server is written with textContent, never as markup.
-// Every URL is relative, so that the page works under a host's prefix.
+// Every URL is relative, so that the page works when it is mounted under a prefix.
 
 const POLL_MS = 1000;
 const REQUEST_TIMEOUT_MS = 10_000;
@@ -12,7 +12,8 @@ const $ = (selector, within = document) => within.querySelector(selector);
 const write = (selector, text, within) => ($(selector, within).textContent = text);
 
 let samples = [];
-// `shown` tells when the list on the page is out of date: bodies are too large to poll for.
+// Dead letters are too large to fetch at every poll. `shown` holds the page and the totals that
+// the list was fetched for, so that it is fetched again only when they change.
 const letters = { after: 0, nextAfter: null, shown: null };
 
 class Problem extends Error {
@@ -135,7 +136,7 @@ function showRates() {
   const last = samples.at(-1);
   const first = samples.find((sample) => last.at - sample.at <= RATE_WINDOW_MS);
   for (const name of ["accepted", "acknowledged", "refused"]) {
-    // A restart sets the counters back.
+    // A restart of the server resets its counters, which must not show as a negative rate.
     const rate = (1000 * Math.max(0, last[name] - first[name])) / (last.at - first.at);
     write(`#rate-${name}`, first === last ? "–" : `${count(Math.round(rate * 10) / 10)}/s`);
   }
@@ -246,7 +247,7 @@ async function refresh() {
   }
 }
 
-// One at a time, so that a slow answer never overwrites a newer one.
+// Refreshes run one at a time, so that a slow answer never overwrites a newer one.
 let refreshing = Promise.resolve();
 const refreshSoon = () => (refreshing = refreshing.then(refresh));
 
