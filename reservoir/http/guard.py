@@ -123,7 +123,7 @@ class DenialCollector(Collector):
 
 def _refuse_proxies(request: web.Request) -> None:
     sign = next(filter(FROM_A_PROXY.fullmatch, request.headers), None)
-    # Unless it is told otherwise, nginx adds no header, but it speaks HTTP/1.0.
+    # By default nginx adds no header, but before version 1.29.7 it speaks HTTP/1.0.
     if sign or request.version < HttpVersion11:
         raise Denied(
             "proxy",

@@ -1,6 +1,8 @@
 """Access behind a proxy, whose clients look local; and the count and log of denials."""
 
 import asyncio
+import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +13,10 @@ from tests.http.test_access import ALL, bearer, refusals
 from tests.http.test_webhooks import GITHUB_SECRET, SECRET, from_github, from_standard
 from tests.support.nginx import nginx
 
+# nginx speaks HTTP/1.1 by default from 1.29.7, and then only this header gives it away.
+RECIPE_HEADER = re.search(
+    r"proxy_set_header .*;", (Path(__file__).parents[2] / "docs/security.md").read_text()
+)[0]
 SIGNS = [
     *("Forwarded", "X-Forwarded-For", "x-forwarded-proto", "X-Forwarded-Anything", "X-Real-IP"),
     *("Via", "CF-Connecting-IP", "True-Client-IP", "X-Envoy-Expected-Rq-Timeout-Ms"),
@@ -18,7 +24,7 @@ SIGNS = [
 
 
 @pytest.mark.parametrize(
-    "directives", ["", "proxy_http_version 1.1; proxy_set_header X-Real-IP $remote_addr;"]
+    "directives", ["proxy_http_version 1.0;", f"proxy_http_version 1.1; {RECIPE_HEADER}"]
 )
 async def test_nginx_passes_signed_events_in_and_nothing_out(serve, tmp_path, directives):
     server = await serve(HttpSettings(webhook_secret=SECRET))

@@ -13,6 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from standardwebhooks import Webhook
 
 from tests.http.client import JSON
+from tests.http.test_proxies import RECIPE_HEADER
 from tests.http.test_webhooks import GITHUB_SECRET, SECRET, from_github, from_standard
 from tests.support.nginx import nginx
 from tests.support.server import Server, run, wait_for
@@ -102,7 +103,7 @@ def tell_the_story(folder, bodies, quota):
     with (
         downstream(service) as url,
         Server(db, *flags, "--forward-to", url, env=env) as server,
-        nginx(server.url, folder) as proxy,
+        nginx(server.url, folder, RECIPE_HEADER) as proxy,
     ):
         statuses = [post(number).status for number in range(len(bodies))]
         refused = [number for number, status in enumerate(statuses) if status == 503]
