@@ -264,6 +264,11 @@ def test_a_command_ignores_the_variables_of_flags_that_it_lacks(
         assert outbox.snapshot().limits.max_pending_rows != 7
 
 
+def test_an_error_keeps_the_advice_that_was_written_for_it(command, mirrored, old_value):
+    ran = command("import-legacy", old_value)
+    assert (ran.status, "Import into a new account." in ran.err) == (1, True), ran
+
+
 def test_a_missing_flag_is_named(capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["verify", "--account", "acme"])
