@@ -10,7 +10,7 @@ from ars_adapter.db.account import Account
 from ars_adapter.db.snapshot_index import recorded
 from ars_adapter.model.errors import ObjectDamaged
 from ars_adapter.model.progress import Progress
-from ars_adapter.objects.formats import check_table, read_manifest
+from ars_adapter.objects.formats import check_object, read_manifest
 from ars_adapter.objects.layout import MANIFEST, SnapshotId
 from ars_adapter.objects.parallel import in_parallel
 
@@ -47,8 +47,8 @@ def _check_sound(account: Account, snapshot: SnapshotId) -> None:
     """What is about to go may be the only other way to this state."""
     try:
         manifest = read_manifest(account.objects, snapshot)
-        for name in manifest.tables:
-            check_table(account.objects, manifest, name)
+        for name, table in manifest.tables.items():
+            check_object(account.objects, account.objects.table_key(snapshot, name), table.sha256)
     except ObjectDamaged as error:
         with account.reservoir.transaction(draining=True) as tx:
             tx.execute("DELETE FROM mirror_snapshots WHERE id = ?", (str(snapshot),))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ars_adapter.alarm.expiry import PROVENANCE
 from ars_adapter.alarm.uploads import create_or_match, create_or_replace
 from ars_adapter.db.account import Account
-from ars_adapter.db.queries import Queryable, scalar
+from ars_adapter.db.queries import Queryable, resident_totals, scalar
 from ars_adapter.model.enforcers import (
     Digest,
     Excess,
@@ -67,7 +67,9 @@ def forget_old_keys(account: Account) -> bool:
     """Idempotency keys are no record of anything, so they go without a segment."""
     window = ResidentWindow(max_rows=account.settings.max_idempotency_keys)
     with account.reservoir.read() as db:
-        found = excess(window, ResidentUsage(*_totals(db, IDEMPOTENCY_KEYS), oldest_seconds=0))
+        found = excess(
+            window, ResidentUsage(*resident_totals(db, IDEMPOTENCY_KEYS), oldest_seconds=0)
+        )
         if found is None:
             return False
         through = scalar(
@@ -84,19 +86,13 @@ def forget_old_keys(account: Account) -> bool:
     return True
 
 
-def _totals(db: Queryable, table: Table) -> tuple[int, int]:
-    sql = "SELECT rows, bytes FROM resident_totals WHERE table_name = ?"
-    [(rows, size)] = db.execute(sql, (table.name,)).fetchall()
-    return rows, size
-
-
 def _measure(account: Account, table: Table) -> ResidentUsage:
     now_ms = account.now_ms()
     with account.reservoir.read() as db:
         sql = f"SELECT min({table.ended}) FROM {table.name} WHERE {table.ended} IS NOT NULL"
         oldest_ms = scalar(db, sql)
         age_seconds = 0 if oldest_ms is None else (now_ms - oldest_ms) / 1000
-        return ResidentUsage(*_totals(db, table), age_seconds)
+        return ResidentUsage(*resident_totals(db, table), age_seconds)
 
 
 def _shed(account: Account, table: Table, progress: Progress, found: Excess) -> int:

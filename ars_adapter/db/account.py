@@ -83,6 +83,5 @@ class Account:
     def save_pause(self) -> None:
         since_ms = self.lease_clock.refused_since_ms
         if since_ms not in (None, self.lease_clock.saved_since_ms):
-            with self.reservoir.transaction(draining=True) as tx:
-                self.lease_clock.save(tx)
+            self.note(refused_since_ms=self.lease_clock.refused_since_ms)
             self.lease_clock.saved_since_ms = since_ms

@@ -9,7 +9,6 @@ from ars_adapter.db import schema_meta
 from ars_adapter.db.queries import Queryable
 from ars_adapter.db.writing import RowWrite
 from ars_adapter.model.tables import LEASE_CLOCK
-from reservoir import Transaction
 
 
 class LeaseClock:
@@ -34,10 +33,6 @@ class LeaseClock:
     def pause(self, since_ms: int) -> None:
         if self.refused_since_ms is None:
             self.refused_since_ms = since_ms
-
-    def save(self, tx: Transaction) -> None:
-        """Let the pause outlast this process."""
-        schema_meta.write(tx, refused_since_ms=self.refused_since_ms)
 
     def record_resumption(self, write: RowWrite) -> None:
         """Make up for the pause. Call `resumed` once this has committed."""

@@ -28,6 +28,13 @@ def scalar(db: Queryable, sql: str, *params: Any) -> Any:
     return rows[0][0] if rows else None
 
 
+def resident_totals(db: Queryable, table: Table) -> tuple[int, int]:
+    """The number and size of the table's rows that count against its resident window."""
+    sql = "SELECT rows, bytes FROM resident_totals WHERE table_name = ?"
+    [(rows, size)] = db.execute(sql, (table.name,)).fetchall()
+    return rows, size
+
+
 def dump(db: Queryable, table: Table) -> Iterator[bytes]:
     """The table as JSON Lines in the order of its keys, a page at a time."""
     where = ""

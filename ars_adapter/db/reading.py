@@ -13,7 +13,7 @@ from ars_adapter.db.queries import find, select
 from ars_adapter.model.errors import ObjectDamaged, ObjectsFailed
 from ars_adapter.model.replies import Omitted
 from ars_adapter.model.tables import RUNS, SEEDS, SEGMENTS, Row, Table
-from ars_adapter.objects.formats import read_segment, read_verified, sha256
+from ars_adapter.objects.formats import read_segment, sha256, stream_verified
 from ars_adapter.objects.layout import Layout
 from reservoir import Reservoir
 
@@ -47,7 +47,7 @@ class Records:
             if sha256(body) == digest:
                 return body
             # The mirror has just acknowledged the chunks, so the object is there.
-        return read_verified(self._objects, ref, digest)
+        return b"".join(stream_verified(self._objects, ref, digest))
 
     def body_if_sound(self, row: Row, name: str) -> bytes:
         """A loader for lists, where one body that is gone for good must not hide the rest."""

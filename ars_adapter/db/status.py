@@ -5,6 +5,7 @@ from typing import Any
 
 from ars_adapter.db import schema_meta
 from ars_adapter.db.account import Account
+from ars_adapter.db.queries import resident_totals
 from ars_adapter.db.snapshot_index import overdue_seconds, recorded
 from ars_adapter.model.tables import ROTATING
 from reservoir import Snapshot
@@ -38,8 +39,7 @@ def status_of(account: Account, alarm_succeeded_at_ms: int | None) -> ArsStatus:
     with account.reservoir.read() as db:
         known, newest = schema_meta.read(db), max(recorded(db), default=None)
         overdue = overdue_seconds(db, account.now_ms(), account.settings.snapshot_interval_seconds)
-        sql = "SELECT table_name, rows, bytes FROM resident_totals"
-        totals = {name: (rows, size) for name, rows, size in db.execute(sql)}
+        totals = {table.name: resident_totals(db, table) for table in ROTATING}
     outbox = account.reservoir.snapshot()
     alarm_ms = max(alarm_succeeded_at_ms or 0, known.get("alarm_succeeded_at_ms", 0))
     return ArsStatus(
@@ -53,8 +53,8 @@ def status_of(account: Account, alarm_succeeded_at_ms: int | None) -> ArsStatus:
         last_full_snapshot_at=_seconds(newest.taken_at_ms if newest else None),
         snapshot_overdue_seconds=overdue or 0.0,
         last_verify_success_at=_seconds(known.get("verify_succeeded_at_ms")),
-        resident_rows={table.name: totals[table.name][0] for table in ROTATING},
-        resident_bytes={table.name: totals[table.name][1] for table in ROTATING},
+        resident_rows={name: rows for name, (rows, _) in totals.items()},
+        resident_bytes={name: size for name, (_, size) in totals.items()},
         outbox=outbox,
     )
 

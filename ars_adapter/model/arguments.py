@@ -56,7 +56,6 @@ class Signature:
             "Arguments", fields, kw_only=True, forbid_unknown_fields=True, rename=self.wire_names
         )
         described = msgspec.structs.fields(self._struct)
-        self._known = {field.encode_name for field in described}
         self._required = [field.encode_name for field in described if field.required]
 
     def json_schema(self) -> dict[str, Any]:
@@ -69,8 +68,8 @@ class Signature:
         if not isinstance(arguments, Mapping):
             raise InvalidRequest("arguments: must be a JSON object")
         for name, value in arguments.items():
-            if name not in self._known:
-                known = ", ".join(sorted(self._known)) or "none"
+            if name not in self.wire_names.values():
+                known = ", ".join(sorted(self.wire_names.values())) or "none"
                 raise InvalidRequest(f"{quoted(name)}: is not an argument; this tool takes {known}")
             if value is not msgspec.UNSET:
                 check_value(name, value)

@@ -112,6 +112,3 @@ MIRRORED = {
     )
 }
 ROTATING = tuple(table for table in MIRRORED.values() if table.ended)
-
-# These describe one database file rather than the account, so a restore builds them anew.
-LOCAL = ("schema_meta", "mirror_snapshots", "staged_bodies", "resident_totals")

@@ -43,11 +43,19 @@ def digest(pieces: Iterable[bytes]) -> Digest:
     return Digest(lines, hashed.hexdigest())
 
 
-def read_verified(objects: Layout, key: str, expected_sha256: str) -> bytes:
-    data = objects.get(key)
-    if sha256(data) != expected_sha256:
+def stream_verified(objects: Layout, key: str, expected_sha256: str) -> Iterator[bytes]:
+    """An object in pieces. Its hash is checked at the end, so trust no piece before then."""
+    hashed = hashlib.sha256()
+    for piece in objects.store.read(key):
+        hashed.update(piece)
+        yield piece
+    if hashed.hexdigest() != expected_sha256:
         raise ObjectDamaged(key)
-    return data
+
+
+def check_object(objects: Layout, key: str, expected_sha256: str) -> None:
+    for _ in stream_verified(objects, key, expected_sha256):
+        pass
 
 
 def epoch_object(objects: Layout, epoch: int, store_id: str, base_seq: int) -> bytes:
@@ -101,27 +109,11 @@ def read_manifest(objects: Layout, snapshot: SnapshotId) -> Manifest:
     return Manifest(snapshot, tables, sha256(data))
 
 
-def read_table(objects: Layout, manifest: Manifest, name: str) -> Iterator[bytes]:
-    """A snapshot's file in pieces. Until the last has been taken, none is known to be sound."""
-    key = objects.table_key(manifest.snapshot, name)
-    hashed = hashlib.sha256()
-    for piece in objects.store.read(key):
-        hashed.update(piece)
-        yield piece
-    if hashed.hexdigest() != manifest.tables[name].sha256:
-        raise ObjectDamaged(key)
-
-
-def check_table(objects: Layout, manifest: Manifest, name: str) -> None:
-    for _ in read_table(objects, manifest, name):
-        pass
-
-
 def read_segment(objects: Layout, segment: Row) -> list[Row]:
     """The rows that a row of `archived_log_segments` stands for, in the order of their keys."""
     if segment["version"] > VERSION:
         raise FormatTooNew(f"object {segment['ref']}", segment["version"], VERSION)
-    return decode_rows(read_verified(objects, segment["ref"], segment["sha256"]))
+    return decode_rows(b"".join(stream_verified(objects, segment["ref"], segment["sha256"])))
 
 
 def _seal(objects: Layout, **fields: Any) -> bytes:

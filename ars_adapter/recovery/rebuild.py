@@ -15,7 +15,7 @@ from ars_adapter.db.schema_meta import prepare_database
 from ars_adapter.model.errors import ObjectDamaged, local_files
 from ars_adapter.model.progress import Progress
 from ars_adapter.model.tables import MIRRORED
-from ars_adapter.objects.formats import Manifest, decode_rows, read_table, read_tail
+from ars_adapter.objects.formats import Manifest, decode_rows, read_tail, stream_verified
 from ars_adapter.objects.layout import MANIFEST, Layout
 from ars_adapter.objects.parallel import in_parallel
 from ars_adapter.recovery.history import Plan, Step
@@ -64,11 +64,12 @@ def _load_snapshot(
     objects: Layout, manifest: Manifest, reservoir: Reservoir, folder: Path, progress: Progress
 ) -> None:
     done, total = 0, sum(table.rows for table in manifest.tables.values())
-    for name in manifest.tables:
+    for name, table in manifest.tables.items():
         # Through a local file, so that no row is loaded before the whole has passed its hash.
         with tempfile.TemporaryFile(dir=folder) as file:
             try:
-                file.writelines(read_table(objects, manifest, name))
+                key = objects.table_key(manifest.snapshot, name)
+                file.writelines(stream_verified(objects, key, table.sha256))
             except ObjectDamaged as error:
                 key = objects.snapshot_key(manifest.snapshot, MANIFEST)
                 error.action = (

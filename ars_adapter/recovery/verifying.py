@@ -133,8 +133,9 @@ class _Audit:
             except ObjectDamaged as error:
                 self.report(error.detail)
                 continue
-            for name in manifest.tables:
-                yield partial(formats.check_table, self._objects, manifest, name)
+            for name, table in manifest.tables.items():
+                key = self._objects.table_key(snapshot, name)
+                yield partial(formats.check_object, self._objects, key, table.sha256)
 
     def _resident_bodies(self) -> Iterator[Check]:
         # A body that is still staged was written after this began, and is the next pass's job.
@@ -167,11 +168,7 @@ class _Audit:
 
     def _bodies(self, refs: list[Row]) -> Iterator[Check]:
         for key, expected in {ref["ref"]: ref["sha256"] for ref in refs}.items():
-            yield partial(self._check_body, key, expected)
-
-    def _check_body(self, key: str, expected_sha256: str) -> None:
-        if formats.digest(self._objects.store.read(key)).sha256 != expected_sha256:
-            raise ObjectDamaged(key)
+            yield partial(formats.check_object, self._objects, key, expected)
 
     def _compare_trial(self, last_seq: int, live: dict[str, Digest]) -> None:
         plan = History(self._objects, last_seq).plan()

@@ -14,7 +14,6 @@ import apsw
 
 from ars_adapter import ResidentWindow, restore
 from ars_adapter.model.enforcers import MAX_ROW_BYTES
-from ars_adapter.model.tables import LOCAL
 from ars_adapter.nouns import registry
 from tests.ars.harness import BY, check_in, every, fill_log, finished_run, query, whole_log
 
@@ -44,6 +43,8 @@ INDEXES = {
     "staged_bodies": "bounded by the outbox's quota",
     "resident_totals": "one row for each bounded table",
 }
+# These describe one database file rather than the account, so a restore builds them anew.
+LOCAL = ("schema_meta", "mirror_snapshots", "staged_bodies", "resident_totals")
 
 
 class GateFailed(AssertionError):

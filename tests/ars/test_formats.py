@@ -8,9 +8,9 @@ import pytest
 
 from ars_adapter import restore
 from ars_adapter.model import migrations
-from ars_adapter.model.tables import LOCAL, MIRRORED
+from ars_adapter.model.tables import MIRRORED
 from ars_adapter.objects import formats
-from tests.ars.gates import tables_of
+from tests.ars.gates import LOCAL, tables_of
 from tests.ars.harness import contents, everything, fill_log, populate, query, refused
 
 # The objects of a small account as version 1 wrote them, and what the tools showed of it.
