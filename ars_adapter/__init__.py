@@ -1,4 +1,4 @@
-"""A store for a service that coordinates agents: a row for each record, mirrored to objects."""
+"""Storage for a service that coordinates agents: a SQLite file, mirrored to an object store."""
 
 from ars_adapter.alarm.passes import AlarmReport
 from ars_adapter.db.status import ArsStatus

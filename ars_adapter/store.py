@@ -1,4 +1,4 @@
-"""One account's store, as its users see it."""
+"""`ArsStore`, the public face of one account: its tools, its alarm, its status and its verify."""
 
 import logging
 import os
@@ -96,13 +96,13 @@ class ArsStore:
     ) -> AlarmReport:
         """One pass of expiry, mirror, rotation, snapshot and collection. It is safe to repeat.
 
-        `full` takes a snapshot now. `afresh` does so even where none of this store's objects are,
-        which is an error otherwise: it is for when they are lost for good.
+        `full` takes a snapshot now. `afresh` also accepts an object store that has none of this
+        account's objects, which is otherwise an error. Use it when they are lost for good.
         """
         return self._alarm.run(progress, full=full or afresh, afresh=afresh)
 
     def verify(self, *, progress: Progress = no_progress) -> VerifyReport:
-        """Mirror what is pending, check every object, and compare a trial restore with this."""
+        """Mirror what is pending, check every object, and compare a trial restore with the file."""
         return verify(self._account, self._alarm, progress)
 
     def status(self) -> ArsStatus:
@@ -126,10 +126,10 @@ class ArsStore:
 
 
 def _is_seen_to_be_used(objects: Layout) -> bool:
-    """Whether the account has objects, if the store says so promptly.
+    """Whether the account has objects, if the object store says so promptly.
 
-    A new store opens all the same when it does not: its first alarm asks again before it writes
-    any object, and fences it if the answer is yes.
+    Without an answer, a new database is made anyway. Its first alarm asks again before it writes
+    any object, and fences the database if the account is in use.
     """
     used = threading.Event()
 

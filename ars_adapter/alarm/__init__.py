@@ -1,1 +1,1 @@
-"""The background pass over one account, and the only code that writes or removes objects."""
+"""The alarm: an account's background pass, and the only code that writes or removes objects."""

@@ -1,4 +1,4 @@
-"""Removing snapshots and tail objects that a later snapshot has made needless.
+"""Garbage collection of the snapshots and tail objects that a later snapshot has replaced.
 
 Bodies and segments are never removed. A body is shared by every row with the same content, and
 an older snapshot or a restore elsewhere may refer to one that this store no longer does.
@@ -30,7 +30,7 @@ def collect(account: Account, progress: Progress) -> int:
     with account.reservoir.transaction(draining=True) as tx:
         tx.execute("DELETE FROM mirror_snapshots WHERE id < ?", (str(kept),))
         schema_meta.write(tx, collected_seq=kept.seq_high)
-    # Manifests first, so that a snapshot with one is always whole.
+    # Manifests are deleted first, so that a snapshot that still has one is always whole.
     manifests = [objects.snapshot_key(one, MANIFEST) for one in older if MANIFEST in older[one]]
     rest = [objects.snapshot_key(one, file) for one in older for file in older[one] - {MANIFEST}]
     rest += [objects.tail_key(tail) for tail in tails]
@@ -44,7 +44,7 @@ def collect(account: Account, progress: Progress) -> int:
 
 
 def _check_sound(account: Account, snapshot: SnapshotId) -> None:
-    """What is about to go may be the only other way to this state."""
+    """Read the kept snapshot back. If it is damaged, a restore needs the older objects."""
     try:
         manifest = read_manifest(account.objects, snapshot)
         for name, table in manifest.tables.items():

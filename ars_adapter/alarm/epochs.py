@@ -1,7 +1,7 @@
 """Who may write an account's objects: the store that claimed the newest epoch, and no other.
 
-An epoch also says at which seq it took over. So whatever a stale store writes before it notices
-is outside every later history, and a restore passes over it.
+Any other store is fenced: it refuses writes. An epoch records the seq at which it took over, so a
+restore ignores whatever a stale store uploaded past that seq before it noticed.
 """
 
 import logging
@@ -47,7 +47,7 @@ def confirm(account: Account, *, thorough: bool = False, afresh: bool = False) -
         if thorough or was_fenced:
             _check_history(account, known["epoch"], known["watermark"])
     if was_fenced:
-        # The rival is gone: the store had been pointed at the wrong objects.
+        # No other owner was found this time, so the store had been pointed at the wrong objects.
         account.note(fenced=None)
         log.warning("account %s: no longer fenced", account.objects.account)
 
@@ -62,7 +62,7 @@ def fence(account: Account, why: str) -> NoReturn:
 def _claim_first(account: Account, store_id: str) -> None:
     objects = account.objects
     objects.store.prepare()
-    # An epoch of our own is there if the last attempt died before it could take note.
+    # Epoch 1 may be this store's own, if it crashed between claiming and recording it.
     if objects.is_used() and _owner(objects, 1) != store_id:
         fence(account, ALREADY_USED)
     if account.last_seq():
@@ -93,7 +93,7 @@ def _check_own(account: Account, known: dict[str, Any], afresh: bool) -> None:
 
 
 def _check_history(account: Account, epoch: int, watermark: int) -> None:
-    """Notice a database that was put back from a copy: it has the epoch, but not all it wrote."""
+    """Fence a database that is an old copy: it owns the epoch, but lacks its latest changes."""
     objects = account.objects
     snapshots = objects.snapshots()
     later = objects.tails(after=Tail(epoch, watermark + 1, 0))
@@ -111,7 +111,7 @@ def _is_unacknowledged_upload(account: Account, tail: Tail) -> bool:
     try:
         lines = read_tail(account.objects, tail)
     except ObjectDamaged:
-        return True  # It proves nothing, and the mirror is about to cover its range.
+        return True  # A damaged object proves nothing, and the mirror will upload its range again.
     for at in range(0, len(lines), 100):
         events = account.reservoir.events(after=tail.first + at - 1, limit=100)
         pairs = zip(lines[at : at + 100], events, strict=False)

@@ -1,4 +1,4 @@
-"""Ending what nobody kept alive. It needs no object, so it goes on while the bucket is down."""
+"""Ending sessions, leases and runs that are past their deadlines, even while the bucket is down."""
 
 from collections.abc import Callable
 from functools import partial
@@ -39,7 +39,7 @@ def watch_admission(account: Account) -> None:
 
 
 def resume_if_admitting(account: Account) -> bool:
-    """Only for after the mirror has caught up: a nearly full outbox admits, yet refuses most."""
+    """Restart the lease clock. Mirror first: a nearly full outbox is open, yet refuses most."""
     clock = account.lease_clock
     if clock.refused_since_ms is None or not account.reservoir.snapshot().admitting:
         return False
@@ -55,7 +55,7 @@ def expire(account: Account) -> int:
 
 
 def _pull_in_deadlines(account: Account) -> None:
-    """After the clock was set back a day, a dead holder must not keep its item for that day."""
+    """If the wall clock is set back a day, a dead holder must not keep its item for that day."""
     timeout_ms = milliseconds(account.settings.session_timeout_seconds)
 
     def restart(table: Table, write: RowWrite, row: Row) -> None:
@@ -70,7 +70,7 @@ def _pull_in_deadlines(account: Account) -> None:
 def _apply(
     account: Account, table: Table, due: str, change: Callable[[RowWrite, Row], None]
 ) -> int:
-    """Change each row that is due, in small commits. `due` is given the lease clock's time."""
+    """Change each row that is due, in small commits. The `?` in `due` is the lease clock's time."""
     clock, chosen, count = account.lease_clock, f"WHERE {due} LIMIT 100", 0
     while True:
         with account.reservoir.read() as db:
@@ -78,7 +78,7 @@ def _apply(
             if not select(db, table, chosen, now_ms - clock.paused_ms(db, now_ms)):
                 return count
         with account.write(PROVENANCE, draining=True) as write:
-            # Chosen again, because a heartbeat may have come in between.
+            # The rows are selected again, because a heartbeat may have come in between.
             for row in select(write.tx, table, chosen, clock.now_ms(write)):
                 change(write, row)
                 count += 1

@@ -1,4 +1,4 @@
-"""The outbox's consumer: staged bodies go to blobs, and changes to the tail.
+"""Emptying the outbox: bodies are uploaded as blobs, and changes as tail objects.
 
 klappy://canon/constraints/ars-bounded-storage#P4
 """
@@ -22,7 +22,7 @@ _BATCH_BYTES = 4 * 1024 * 1024
 class Mirror:
     def __init__(self, account: Account) -> None:
         self._account = account
-        # Kept across failures, or a flaky bucket might never let a batch of many bodies finish.
+        # A retry skips these bodies. Otherwise a flaky bucket might never let a big batch finish.
         self._uploaded: set[str] = set()
 
     def catch_up(self, through_seq: int, progress: Progress) -> None:
@@ -34,14 +34,14 @@ class Mirror:
 
     def _mirror_batch(self, epoch: int, watermark: int) -> int:
         reservoir = self._account.reservoir
-        # The alarm's lock keeps rivals out. A lease would only delay the pass after a crash.
+        # The alarm's lock keeps other consumers out. A lease would only add a wait after a crash.
         events = reservoir.claim(_BATCH_EVENTS, lease_seconds=0, max_bytes=_BATCH_BYTES)
         tail = Tail(epoch, watermark + 1, watermark + len(events))
         if not events or (events[0].seq, events[-1].seq) != (tail.first, tail.last):
             raise StorageFailed("storage_corrupt", f"the outbox has a gap after seq {watermark}")
         lines = [event.body for event in events]
         bodies = self._take_bodies(tail, lines)
-        # Bodies first: a change that a restore can see never points at nothing.
+        # Bodies go first, so that a restore never sees a change whose body is missing.
         list(in_parallel(self._upload_body, bodies))
         self._upload_tail(tail, lines)
         with reservoir.transaction(draining=True) as tx:

@@ -1,4 +1,4 @@
-"""The background pass, and the only code that writes or removes objects.
+"""One pass of the alarm: expiry, mirror, rotation, snapshot and collection, in that order.
 
 klappy://canon/constraints/ars-bounded-storage#P4
 """
@@ -40,7 +40,7 @@ class AlarmReport:
 
 
 class _Backoff:
-    """For a step that moves a whole snapshot each time it fails, as passes are seconds apart."""
+    """Slows the retries of a costly step, which would otherwise move a snapshot at every pass."""
 
     def __init__(self, step: str, clock: Clock) -> None:
         self._step, self._clock = step, clock
@@ -77,10 +77,10 @@ class Alarm:
         failures: list[ReservoirError] = []
         expired = rotated = collected = 0
         took_snapshot = False
-        with self._turn():
+        with self._exclusively():
             account.records.forget()
             before = account.meta()
-            if full:  # Noted first, so that a later pass takes it if this one fails.
+            if full:  # Record the request first, so that a later pass meets it if this one fails.
                 account.note(snapshot_wanted=1)
             if "fenced" not in before:
                 with _deferred(failures):
@@ -112,8 +112,8 @@ class Alarm:
         )
 
     def mirror_through(self, seq: int, progress: Progress) -> None:
-        """The mirror alone."""
-        with self._turn():
+        """Mirror the changes up to `seq`, without the other steps of a pass."""
+        with self._exclusively():
             self._catch_up(seq, progress, afresh=False)
 
     def _catch_up(self, seq: int, progress: Progress, *, afresh: bool) -> None:
@@ -139,9 +139,9 @@ class Alarm:
             self._account.note(alarm_succeeded_at_ms=now_ms)
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
-        """One pass at a time among threads and processes. The kernel frees a dead holder's lock."""
-        # A file of its own: closing any descriptor of the database would drop SQLite's locks.
+    def _exclusively(self) -> Iterator[None]:
+        """Allow one pass at a time across threads and processes. A crash frees the lock."""
+        # The lock has its own file: closing a descriptor of the database would drop SQLite's locks.
         path = self._account.path.with_name(f"{self._account.path.name}-alarm")
         with alarm_path():
             with local_files(f"cannot open {path}"):

@@ -1,4 +1,4 @@
-"""Moving old rows out: upload a segment, read it back, then record and delete in one commit.
+"""Archiving old rows: upload them as a segment, read it back, then index and delete in one commit.
 
 klappy://canon/constraints/ars-bounded-storage#P3
 """
@@ -35,11 +35,11 @@ from ars_adapter.model.tables import (
 from ars_adapter.objects import formats
 from reservoir import Reader
 
-# A reader holds a whole segment, and a run's line also has its seed and its index rows.
+# Readers hold a whole segment in memory. A run's line is long: it has its seed and its pointers.
 _SEGMENT_LOG_ROWS = 30_000
 _SEGMENT_OTHER_ROWS = 10_000
 _SEGMENT_BYTES = 16_000_000
-# The keys become removal events, which have to fit the allowance for draining.
+# The keys become removal events in one commit, and a full outbox takes only small commits.
 _SEGMENT_KEY_BYTES = 500_000
 
 _CHOSEN = "IN (SELECT value FROM json_each(?1))"
@@ -64,7 +64,7 @@ def rotate(account: Account, progress: Progress) -> int:
 
 
 def forget_old_keys(account: Account) -> bool:
-    """Idempotency keys are no record of anything, so they go without a segment."""
+    """Delete the oldest idempotency keys past their bound. They are not worth archiving."""
     window = ResidentWindow(max_rows=account.settings.max_idempotency_keys)
     with account.reservoir.read() as db:
         found = excess(
@@ -130,7 +130,8 @@ def _rotate_segment(account: Account, table: Table, rows: int, size: int) -> _Ch
     first, last = (keys[0], keys[-1]) if table is LOG_ENTRIES else (before + 1, before + len(keys))
     pointer = _upload(account, table, first, last, lines, len(keys))
     with account.write(PROVENANCE, draining=True) as write:
-        # An ended row changes in one way only: a late result or debrief for a lost one.
+        # A lost run or session may have got a late result or debrief, which the segment lacks.
+        # No other ended row can change.
         if _count_lost(write.tx, table, choice) != lost:
             return None
         extent = {"from_seq": first, "to_seq": last, "first_key": keys[0], "last_key": keys[-1]}
@@ -154,7 +155,7 @@ def _choose(db: Reader, table: Table, rows: int, size: int) -> _Choice:
     is_log = table is LOG_ENTRIES
     place, most = (table.key, _SEGMENT_LOG_ROWS) if is_log else (table.ended, _SEGMENT_OTHER_ROWS)
     if size <= 0:
-        most = math.ceil(rows / math.ceil(rows / most))  # Even parts: no sliver at the end.
+        most = math.ceil(rows / math.ceil(rows / most))  # Equal parts avoid a tiny last segment.
     sql = f"""SELECT json_group_array(id ORDER BY id), count(*), sum(row_bytes) FROM (
         SELECT id, row_bytes, row_number() OVER w AS n,
             sum(row_bytes) OVER w - row_bytes AS earlier_bytes,

@@ -1,4 +1,4 @@
-"""The daily full snapshot: every table at one commit, read back before it counts.
+"""The daily full snapshot: every table as of one commit, uploaded and then read back.
 
 klappy://canon/constraints/ars-bounded-storage#P5
 """
@@ -27,7 +27,7 @@ from reservoir import Reader
 def take(account: Account, mirror: Mirror, progress: Progress) -> None:
     objects = account.objects
     with _spooled(account, progress) as (snapshot, files, listed):
-        # Then the snapshot's bodies are there, and the tail alone could stand in for it.
+        # Mirror first, so that the snapshot's bodies exist and the tail reaches as far as it does.
         mirror.catch_up(snapshot.seq_high, progress)
 
         def upload(name: str) -> Digest:
@@ -44,7 +44,7 @@ def take(account: Account, mirror: Mirror, progress: Progress) -> None:
         for name, digest in zip(files, in_parallel(upload, files, width=4), strict=True):
             stored[name] = digest
             progress("upload snapshot", len(stored), len(files))
-    # Before the manifest exists, since a restore trusts any snapshot that has one.
+    # Check before writing the manifest, since a restore trusts any snapshot that has one.
     assert_snapshot_manifest(listed, stored)
     document = formats.manifest_object(objects, snapshot, listed)
     create_or_replace(objects, objects.snapshot_key(snapshot, MANIFEST), document)
@@ -59,11 +59,11 @@ def take(account: Account, mirror: Mirror, progress: Progress) -> None:
 def _spooled(
     account: Account, progress: Progress
 ) -> Iterator[tuple[SnapshotId, dict[str, IO[bytes]], dict[str, Digest]]]:
-    """Copy one view to nameless local files, so that no transaction waits for the bucket."""
+    """Copy the tables to temporary files, so that no transaction waits for the bucket."""
     folder = account.path.parent  # The system's temporary folder may be memory.
     files: dict[str, IO[bytes]] = {}
     listed = {}
-    # Around the stack, since closing a file that met a full disk fails once more.
+    # `local_files` is outermost, because closing a file that met a full disk raises again.
     with local_files("cannot spool a snapshot"), ExitStack() as stack:
         with account.reservoir.read() as db:
             snapshot = SnapshotId(schema_meta.read(db)["epoch"], db.last_seq, account.now_ms())

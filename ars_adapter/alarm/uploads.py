@@ -16,7 +16,7 @@ def create_or_match(objects: Layout, key: str, data: bytes) -> bool:
 
 
 def create_or_replace(objects: Layout, key: str, data: bytes) -> None:
-    """For a key that can only rightly hold these bytes: anything else there is damage."""
+    """Use this where the key may hold only these bytes, so that anything else there is damage."""
     if not create_or_match(objects, key, data):
         objects.store.delete(key)
         if not create_or_match(objects, key, data):

@@ -1,1 +1,1 @@
-"""One account's database: its tables, and the reads and writes under every tool."""
+"""One account's database: the reads and writes that the tools and the alarm are built on."""

@@ -1,4 +1,4 @@
-"""One account's database and objects: what the nouns, the alarm and an import all work on."""
+"""One account's database and objects: the state that tools, the alarm and an import share."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -16,7 +16,7 @@ from ars_adapter.objects.layout import Layout
 from reservoir import CapacityRefused, Clock, Reservoir, Retention, StorageFailed
 
 OWNER = "ars"
-# An acknowledged change is in the objects. A second copy here would only make the file grow.
+# An acknowledged change is in the object store, so keeping it here would only grow the file.
 OUTBOX_RETENTION = Retention(delivered=0, max_delivered_bytes=0)
 
 
@@ -58,7 +58,7 @@ class Account:
 
     @contextmanager
     def write(self, provenance: Mapping[str, Any], *, draining: bool = False) -> Iterator[RowWrite]:
-        """One commit of rows and their events. A refusal undoes all of it."""
+        """Commit rows together with their change events. If the outbox refuses, nothing is kept."""
         try:
             with self.reservoir.transaction(draining=draining) as tx:
                 if why := scalar(tx, "SELECT value FROM schema_meta WHERE name = 'fenced'"):
@@ -66,7 +66,7 @@ class Account:
                 limit = self.settings.max_body_bytes
                 write = RowWrite(tx, self.objects, provenance, self.now_ms(), limit)
                 yield write
-                # That a draining write got in says nothing about a heartbeat's chances.
+                # A draining write gets in even while others are refused, so it ends no pause.
                 admitted = bool(write.events) and not draining
                 resuming = admitted and self.lease_clock.refused_since_ms is not None
                 if resuming:
@@ -81,6 +81,7 @@ class Account:
             self.lease_clock.admitting_at_ms = write.now_ms
 
     def save_pause(self) -> None:
+        """Record since when writes have been refused, so that the pause outlasts this process."""
         since_ms = self.lease_clock.refused_since_ms
         if since_ms not in (None, self.lease_clock.saved_since_ms):
             self.note(refused_since_ms=self.lease_clock.refused_since_ms)

@@ -1,4 +1,4 @@
-"""A change to a mirrored table: one event in the outbox, and one line of the tail.
+"""A change to a mirrored table. It is an event in the outbox, and later a line of a tail object.
 
 A live write and a restore both go through `apply`, so they cannot disagree about its meaning.
 """
@@ -25,7 +25,7 @@ class Change(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
 
 
 CHUNK_LINE = msgspec.json.encode(Change("chunk"))
-"""Stands in the tail for a piece of a staged body, so that every seq has a line."""
+"""A tail object's placeholder for an event that held a piece of a body: every seq has a line."""
 
 encode = msgspec.json.Encoder().encode
 decode = msgspec.json.Decoder(Change).decode
@@ -50,7 +50,7 @@ def apply(tx: Transaction, change: Change) -> None:
 
 
 def replay(tx: Transaction, changes: Iterable[Change]) -> None:
-    """`apply` each in turn, with a run of puts to one table as few statements."""
+    """Apply the changes in order. Consecutive puts to one table share statements, for speed."""
     for (op, name), run in groupby(changes, lambda change: (change.op, change.table)):
         if op == "put":
             put_many(tx, MIRRORED[name], [change.row for change in run])
@@ -75,6 +75,6 @@ def _upsert(table: Table, columns: tuple[str, ...], count: int) -> str:
     insert = f"INSERT INTO {table.name} ({', '.join(columns)}) VALUES {values}"
     if table is LOG_ENTRIES:
         return insert  # An entry is never rewritten.
-    # Not OR REPLACE: that would quietly delete the rival of a second active lease.
+    # OR REPLACE would quietly delete an item's active lease to make room for a second one.
     updates = ", ".join(f"{name} = excluded.{name}" for name in table.columns[1:])
     return f"{insert} ON CONFLICT ({table.key}) DO UPDATE SET {updates}"

@@ -1,4 +1,4 @@
-"""A repeated write gets its first reply, and changes nothing."""
+"""Idempotency keys: a repeated write gets its first reply, and changes nothing."""
 
 import json
 from collections.abc import Callable
@@ -31,7 +31,7 @@ class IdempotentCall:
         return None
 
     def remember(self, write: RowWrite, reply: Reply) -> None:
-        # A repeat brings its arguments again, so a large one that the reply echoes is not kept.
+        # A repeat brings the same arguments, so fields that only echo them need not be stored.
         echoed = [name for name, value in self._arguments.items() if reply.get(name, self) == value]
         fields = {name: None if name in echoed else value for name, value in reply.items()}
         last_id = scalar(write.tx, "SELECT max(id) FROM idempotency_keys") or 0

@@ -1,8 +1,8 @@
-"""The time by which leases, sessions and runs lapse. It stands still while writes are refused.
+"""The clock by which leases, sessions and runs expire. It stands still while writes are refused.
 
-Otherwise a long outage of the bucket would refuse every heartbeat, and then take every lease
-for the want of one. Deadlines are stored in this time, which is the wall clock less `paused_ms`,
-so that making up for a pause changes one row instead of every lease.
+Otherwise a long outage of the bucket would refuse every heartbeat, and every lease would then
+expire for lack of one. Deadlines are stored in this clock's time, which is the wall clock minus
+`paused_ms`, so that making up for a pause changes one row instead of every lease.
 """
 
 from ars_adapter.db import schema_meta
@@ -14,7 +14,7 @@ from ars_adapter.model.tables import LEASE_CLOCK
 class LeaseClock:
     def __init__(self, db: Queryable, now_ms: int) -> None:
         since: int | None = schema_meta.read(db).get("refused_since_ms")
-        # A refused write cannot record its own refusal, so this lives in memory first.
+        # A refused write cannot record its own refusal, so a pause begins in memory.
         self.refused_since_ms = since if since and since >= _stored(db)[1] else None
         self.saved_since_ms = self.refused_since_ms
         self.admitting_at_ms = now_ms

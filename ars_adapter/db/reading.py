@@ -1,7 +1,7 @@
-"""Records wherever they are: in the database, staged in the outbox, or in the object store.
+"""Reading records from wherever they are: the database, the outbox or the object store.
 
-Each read takes what it needs from one view of the database and leaves that view before it
-fetches an object, so a slow bucket never holds back a checkpoint.
+Each read ends its database transaction before it fetches an object, so that a slow bucket never
+holds back a checkpoint of the write-ahead log.
 """
 
 from bisect import bisect_left, bisect_right
@@ -46,7 +46,7 @@ class Records:
             body = b"".join(event.body for event in events)
             if sha256(body) == digest:
                 return body
-            # The mirror has just acknowledged the chunks, so the object is there.
+            # The chunks were removed since the query, which means that the body is now uploaded.
         return b"".join(stream_verified(self._objects, ref, digest))
 
     def body_if_sound(self, row: Row, name: str) -> bytes:
@@ -71,7 +71,7 @@ class Records:
         return None
 
     def page(self, table: Table, after: str | int, limit: int, filters: Row) -> Page:
-        """The rows past a key, resident and rotated alike, in the order of their keys."""
+        """The rows past a key, from the database and from rotated segments, in key order."""
         key = itemgetter(table.key)
         matching = "".join(f" AND {column} = ?" for column in filters)
         clauses = f"WHERE {table.key} > ?{matching} ORDER BY {table.key} LIMIT ?"

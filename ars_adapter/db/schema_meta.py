@@ -1,4 +1,4 @@
-"""`schema_meta`: what one database file knows about itself. It is never mirrored."""
+"""The `schema_meta` table: the file's version, epoch and other facts. It is never mirrored."""
 
 import secrets
 from typing import Any

@@ -1,4 +1,4 @@
-"""`mirror_snapshots`: the full snapshots that this store knows to be sound."""
+"""The `mirror_snapshots` table: the full snapshots that this store has read back intact."""
 
 from ars_adapter.db import schema_meta
 from ars_adapter.db.queries import Queryable
@@ -22,12 +22,12 @@ def recorded(db: Queryable) -> dict[SnapshotId, str]:
 
 
 def overdue_seconds(db: Reader, now_ms: int, interval_seconds: float) -> float | None:
-    """For how long a snapshot has been due, or None. None is due while nothing has changed."""
+    """For how long a snapshot has been due, or None. An account that is unchanged needs none."""
     known, newest = schema_meta.read(db), max(recorded(db), default=None)
     if newest is None:
         return 0.0 if db.last_seq or known["epoch"] else None
     if newest.epoch != known["epoch"] or "snapshot_wanted" in known:
         return 0.0
-    # The absolute value, so that a clock that was set far back does not put snapshots off.
+    # Without abs(), a clock that was set far back would put off the next snapshot as far.
     late_seconds = abs(now_ms - newest.taken_at_ms) / 1000 - interval_seconds
     return late_seconds if late_seconds >= 0 and db.last_seq > newest.seq_high else None

@@ -13,12 +13,12 @@ from reservoir import Snapshot
 
 @dataclass(frozen=True, kw_only=True)
 class ArsStatus:
-    """It touches no object, and its cost does not depend on the data. Times are Unix seconds."""
+    """A store's figures, read from its file alone at a fixed cost. Times are Unix seconds."""
 
     account: str
     epoch: int  # 0 until the first pass with something to mirror
     fenced: str | None  # why the store takes no writes
-    watermark: int
+    watermark: int  # the seq of the last change that is in the object store
     mirror_lag_events: int
     mirror_lag_seconds: float
     last_alarm_success_at: float | None

@@ -1,4 +1,4 @@
-"""Rows and their events in one transaction: the layer under every tool, and under an import."""
+"""Writing rows, each with the change event from which the alarm will mirror it."""
 
 import json
 import secrets
@@ -32,7 +32,7 @@ _LAST_LOG_SEQ = """SELECT coalesce(
 
 
 class RowWrite:
-    """Made by `Account.write`. It touches no object, so a dead bucket cannot slow it."""
+    """The transaction of `Account.write`. It touches no object, so a dead bucket cannot slow it."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class RowWrite:
         return int(scalar(self.tx, _LAST_LOG_SEQ)) + 1
 
     def new_id(self, prefix: str) -> str:
-        """Ids sort by age. The random part keeps one that a lost write gave out from recurring."""
+        """Ids sort by age. The random part avoids reusing the id of a write that a restore lost."""
         return f"{prefix}_{self.next_log_seq:012d}_{secrets.token_hex(4)}"
 
     def put(self, table: Table, values: Mapping[str, Any], *, over: Row | None = None) -> Row:
@@ -113,7 +113,7 @@ class RowWrite:
         self._record(table, change, changes.encode(change))
 
     def keep_body(self, owner_table: str, owner_id: str | int, field: str, body: bytes) -> Row:
-        """Stage bytes for upload and index them. Returns the row of `blob_refs`."""
+        """Queue a body in the outbox for upload, and return its new row of `blob_refs`."""
         digest = sha256(body)
         if not scalar(self.tx, "SELECT 1 FROM staged_bodies WHERE sha256 = ?", digest):
             # Even an empty body has a chunk: it is the event that makes the mirror upload it.
@@ -142,8 +142,8 @@ class RowWrite:
         return body
 
     def submit(self, *, draining: bool) -> None:
-        """Ask admission for all the events at once: a write that can never fit is then told so."""
-        # But a checkout or an expiry has to get in even if it is larger than a small quota.
+        """Append the events as one batch, so that a write that can never fit is told so."""
+        # A checkout or an expiry must get in even if it exceeds a small quota, so it goes singly.
         one_by_one = draining and not self._bodies
         for batch in ([event] for event in self.events) if one_by_one else [self.events]:
             self.tx.append_many(batch, content_type="application/json")
@@ -180,13 +180,13 @@ def _ref_id(owner_table: str, owner_id: str | int, field: str) -> str:
 
 
 def _actor_alone(provenance: Any) -> str:
-    """What stays in the row of a provenance that was too large for it."""
+    """The part of an oversized provenance that stays in the row."""
     actor = provenance.get("actor") if isinstance(provenance, Mapping) else None
     return to_json({"actor": actor[:256]} if isinstance(actor, str) else {})
 
 
 def _sharing_its_prompt(data: Any) -> Row | None:
-    """Columns that store a prompt as its seed does, so that the two have one body between them."""
+    """Split the prompt from a log entry's data, so that it shares one object with the seed's."""
     if not isinstance(data, dict) or not isinstance(data.get("prompt"), str):
         return None
     rest = to_json({name: value for name, value in data.items() if name != "prompt"})

@@ -1,4 +1,4 @@
-"""Taking over the old `ars_state_v1` value, in which the whole state was one JSON document.
+"""Importing the old `ars_state_v1` value, in which the whole state was one JSON document.
 
 `parse` checks a file and touches no store. `load` then writes it, in one commit.
 """

@@ -92,7 +92,7 @@ class Fields:
             ) from None
 
     def word(self, names: str, meanings: Mapping[str, str]) -> str | None:
-        """Our word for the field's value. Any other than ours is left over as well."""
+        """Translate a value by `meanings`. Unless it needed no translation, `extra` keeps it."""
         name = self.find(names)
         if name is None or not isinstance(given := self.left[name], str):
             return None

@@ -18,7 +18,7 @@ from ars_adapter.nouns.noun import milliseconds
 from ars_adapter.store import ArsStore
 from reservoir import ReservoirError
 
-# The copy's row in blob_refs never rotates and is mirrored, so it marks even a restored store.
+# Owns the source's row in blob_refs. That row marks the account as imported, even after a restore.
 _OWNER = "legacy"
 
 _LIVE = {SESSIONS: "open", LEASES: "active", RUNS: "running"}
@@ -68,7 +68,7 @@ def _in_use(why: str) -> ReservoirError:
 
 
 def _superseded(leases: list[Row]) -> dict[str, Row]:
-    """By id, the active leases that a newer one of the same item outlives, and that one."""
+    """Where an item has several active leases, map each older one's id to the newest lease."""
     by_item = defaultdict(list)
     for lease in leases:
         if lease["status"] == "active":
@@ -127,5 +127,5 @@ def _completed(account: Account, write: RowWrite, table: Table, given: Row) -> R
         return row | {"ended_at_ms": write.now_ms if ended_ms is None else ended_ms}
     if ended_ms is not None:
         row["extra"] = {"ended_at_ms": ended_ms, **(row["extra"] or {})}
-    # Afresh, because the frozen store took no heartbeat: nobody loses work for the want of one.
+    # The term starts anew, because nobody could send a heartbeat while the old store was frozen.
     return row | {"deadline_ms": account.lease_clock.now_ms(write) + lasts_ms}

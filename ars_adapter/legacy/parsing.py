@@ -25,7 +25,7 @@ from reservoir import InvalidRequest
 STATE_NAME = "ars_state_v1"
 
 _PARTS = ("sessions", "leases", "board", "runs", "seeds", "members", "driver", "log")
-# JavaScript counted no further, and it leaves room to go on counting.
+# The old service's JavaScript counted exactly only up to 2^53, which leaves room for new entries.
 _LegacySeq = Annotated[int, Meta(ge=1, le=2**53)]
 
 
@@ -207,7 +207,7 @@ def _pair(fields: Fields) -> Row:
 
 
 def _driver_pairs(driver: Fields) -> Iterable[Fields]:
-    """Those of `driver.kv`, and every other member of `driver`."""
+    """The key-value pairs of `driver.kv`, and one for every other member of `driver`."""
     pairs = driver.take("kv", dict[str, Any] | list[dict[str, Any]])
     if isinstance(pairs, dict):
         pairs = {key: {"value": value} for key, value in pairs.items()}

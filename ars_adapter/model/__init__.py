@@ -1,1 +1,1 @@
-"""Values and rules. Nothing here does any I/O."""
+"""The tables, settings, errors and rules that every other layer shares. None of it does I/O."""

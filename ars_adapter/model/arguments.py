@@ -36,7 +36,7 @@ class WriteOptions(TypedDict):
 
 
 class Signature:
-    """A method's keyword arguments. A trailing underscore, as in `class_`, is Python's alone."""
+    """A method's keyword arguments. A trailing underscore, as in `class_`, is not in the JSON."""
 
     def __init__(self, method: Callable[..., Any], *, writes: bool) -> None:
         hints = get_type_hints(method, include_extras=True)

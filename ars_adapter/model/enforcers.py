@@ -1,4 +1,4 @@
-"""The runtime enforcers, one for each policy that has one. They decide, and do no I/O."""
+"""Run-time checks of the storage policies P1 to P5. Each raises an error that cites its policy."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -32,8 +32,8 @@ def offload_or_reject(
 ) -> bytes:
     """klappy://canon/constraints/ars-bounded-storage#P2: large values become pointers.
 
-    Fields that are large by type always go. Then the largest others go, until the row fits.
-    Returns the row, serialized.
+    `offload` moves a field out of the row. Prompts and results always move, and then the largest
+    other fields do, until the row fits. Returns the row, serialized.
     """
     inline = [name for name in table.bodies if name in row and f"{name}_ref" not in row]
     for name in inline[:]:
@@ -57,7 +57,7 @@ def _large_by_type(table: Table, row: Row, name: str) -> bool:
 
 
 class ResidentUsage(NamedTuple):
-    """A table's rows that may rotate."""
+    """The number, size and greatest age of the rows that count against a resident window."""
 
     rows: int
     bytes: int
@@ -73,7 +73,7 @@ class Excess(NamedTuple):
 
 
 def excess(window: ResidentWindow, usage: ResidentUsage) -> Excess | None:
-    """Going well below a bound that was passed keeps segments few and large."""
+    """What must rotate, if anything. Aiming well below the bound keeps segments few and large."""
 
     def over(used: int, bound: int) -> int:
         return used - int(bound * ROTATE_DOWN_TO) if used > bound else 0
@@ -95,8 +95,8 @@ def enforce_retention_bound(
 ) -> int:
     """klappy://canon/constraints/ars-bounded-storage#P3: a pass leaves a table in its window.
 
-    `rotate` returns how many rows it archived, and no others may leave. Only writers that refill
-    the table meanwhile may leave it outside, for the next pass. Returns the rows rotated.
+    `rotate` returns how many rows it archived; no other row may disappear. The table may end up too
+    large only if writers refilled it meanwhile. Returns the number of rows rotated.
     """
     before = usage = measure()
     rotated = 0
@@ -114,7 +114,7 @@ def enforce_retention_bound(
 
 
 current_path: ContextVar[str | None] = ContextVar("ars_path", default=None)
-"""Who is running: "request" inside a tool, "alarm" inside the alarm."""
+"""What the current thread is running: "request" inside a tool, and "alarm" inside the alarm."""
 
 
 @contextmanager
@@ -135,7 +135,7 @@ def assert_mirror_off_path() -> None:
 
 
 class Digest(NamedTuple):
-    """What identifies one table's contents as JSON Lines."""
+    """The line count and hash of a table that was written out as JSON Lines."""
 
     rows: int
     sha256: str

@@ -1,4 +1,4 @@
-"""The failures that are the adapter's own. Their reasons and statuses are the core's."""
+"""The adapter's own errors. They reuse the core's reason codes, and so its HTTP statuses."""
 
 import errno
 from collections.abc import Iterator
@@ -71,7 +71,7 @@ class PolicyViolation(ReservoirError):
 
 @contextmanager
 def local_files(what_failed: str) -> Iterator[None]:
-    """Tell a failure of the database's own disk as the core does."""
+    """Turn an OSError from the local disk into the `StorageFailed` that the core would raise."""
     try:
         yield
     except OSError as error:

@@ -1,4 +1,4 @@
-"""JSON as a caller sent it or saved it."""
+"""Parsing, checking and encoding the JSON that callers give, so that none of it is lost."""
 
 import json
 from collections import Counter
@@ -13,7 +13,7 @@ _ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(","
 
 
 def parse_json(data: bytes, subject: str) -> Any:
-    """The value, or an error that says what is wrong with `subject`, and where."""
+    """Parse `data`. An error calls it `subject`, and says what is wrong and where."""
     # `json` also reads UTF-16, whose bytes could look like an escape by chance.
     if json.detect_encoding(data).startswith("utf-8"):
         data = with_whole_characters(data)
@@ -55,7 +55,7 @@ def check_value(field: str, value: Any) -> None:
 
 
 def quoted(text: object) -> str:
-    """A caller's text, short and safe to put in a message."""
+    """Make a caller's text short and safe enough to put in a message."""
     return ascii(text[:80]) if isinstance(text, str) else f"<{type(text).__name__}>"
 
 

@@ -1,6 +1,6 @@
 """The DDL, as numbered steps that only go forward.
 
-A released step never changes, and neither do the helpers that spell it. A new step may add
+A released step never changes, and neither do the helpers that build it. A new step may add
 tables, indexes and nullable columns, so that rows in older objects still load as they are.
 """
 

@@ -1,4 +1,4 @@
-"""How long work reports on itself."""
+"""The callback through which a slow job, such as a restore, reports its progress."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""Between stored rows and what callers give and get."""
+"""Turning a stored row into the record that a tool returns."""
 
 import json
 from collections.abc import Callable
@@ -18,7 +18,7 @@ class Omitted(Exception):
 
 
 def present(table: Table, row: Row, load: Callable[[Row, str], bytes], paused_ms: int) -> Reply:
-    """A record as tools return it. Bodies that are large by type are only described."""
+    """`load` fetches offloaded fields. Of a prompt or a result, only size and hash are given."""
     reply: Reply = {}
     for column in table.plain:
         value = row.get(column)

@@ -1,4 +1,4 @@
-"""What a caller may tune. None of it is stored: it holds for one open store."""
+"""The settings of one open store. They are not saved in its file."""
 
 import re
 from dataclasses import dataclass, fields

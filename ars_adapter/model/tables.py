@@ -1,4 +1,4 @@
-"""What each table is, for the code that treats them all alike. The DDL is in `migrations`."""
+"""A description of each table, for code that treats them all alike. The DDL is in `migrations`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ Row = dict[str, Any]
 
 
 class Body(NamedTuple):
-    """A field of any size. Past the row cap it becomes `*_ref`, `*_bytes` and `*_sha256`."""
+    """A field of any size. If it is too large for its row, the POINTER columns replace it."""
 
     is_text: bool = False  # otherwise any JSON value
     always_offloaded: bool = False  # such a field has no inline column
@@ -26,8 +26,8 @@ class Table:
     name: str
     plain: tuple[str, ...]  # the primary key comes first
     bodies: Mapping[str, Body] = field(default_factory=dict)
-    noun: str | None = None  # None for an index
-    ended: str | None = None  # the column that says since when a row may rotate
+    noun: str | None = None  # what tools call a row; None for a bookkeeping table
+    ended: str | None = None  # the time column that, once set, lets a row rotate
 
     @property
     def key(self) -> str:
@@ -41,7 +41,7 @@ class Table:
 
     @cached_property
     def as_json(self) -> str:
-        """SQL for a row as a JSON object without its NULLs, so that Python sees no single rows."""
+        """SQL that gives a row as JSON without its NULLs. It saves encoding each row in Python."""
         pairs = ", ".join(f"'{column}', {self.name}.{column}" for column in self.columns)
         return f"json_patch('{{}}', json_object({pairs}))"
 

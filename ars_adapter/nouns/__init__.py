@@ -1,1 +1,1 @@
-"""One module for each noun. A decorated method is both a typed method and a tool."""
+"""The tools, with a module for each kind of record (a "noun"): sessions, leases, runs and so on."""

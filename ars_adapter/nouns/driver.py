@@ -1,4 +1,4 @@
-"""The driver's state: a row for each flight and for each key, never one value for it all.
+"""The state of the caller's driver: a row for each flight and key, never one value for it all.
 
 klappy://canon/constraints/ars-bounded-storage#P1
 """

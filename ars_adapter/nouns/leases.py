@@ -12,7 +12,7 @@ from ars_adapter.model.tables import LEASES, SESSIONS, Row
 from ars_adapter.nouns.noun import Noun, milliseconds, read_tool, resident, write_tool
 from reservoir import ReservoirError
 
-# A checkout releases them all in one commit, which has to fit the allowance for draining.
+# A checkout releases them all in one commit, and a full outbox takes only small commits.
 MAX_LEASES_PER_SESSION = 256
 
 _HELD = "WHERE session_id = ? AND status = 'active'"

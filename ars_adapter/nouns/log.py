@@ -1,4 +1,4 @@
-"""The log: one sequence of entries, however much of it has rotated.
+"""The log: one sequence of entries, however many have moved to the object store.
 
 klappy://canon/constraints/ars-bounded-storage#P3
 """

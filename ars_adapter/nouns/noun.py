@@ -1,4 +1,4 @@
-"""What turns a noun's method into a tool, and what the nouns have in common."""
+"""The base class of each kind of record, and the decorators that make its methods tools."""
 
 import inspect
 from collections.abc import Callable
@@ -24,7 +24,7 @@ N = TypeVar("N", bound="Noun")
 
 
 class NotResident(Exception):
-    """A write's record is not in the database. Whether it ever was is looked up afterwards."""
+    """A write's record is not in the database. `run` checks the segments after the rollback."""
 
     def __init__(self, table: Table, key: str) -> None:
         self.table, self.key = table, key
@@ -90,7 +90,7 @@ def read_tool(
 def write_tool(
     name: str, table: Table, verb: str, *, draining: bool = False
 ) -> Callable[[Callable[Concatenate[N, RowWrite, P], Reply]], Callable[Concatenate[N, P], Reply]]:
-    """The method runs inside one transaction. `draining` ones get in while others are refused."""
+    """The method runs inside one transaction. A `draining` one gets in despite a full outbox."""
     return lambda method: _as_tool(method, name, table, verb, writes=True, draining=draining)
 
 
@@ -105,7 +105,7 @@ def _as_tool(
         renamed = {signature.wire_names.get(key, key): value for key, value in arguments.items()}
         return run(tool, self, renamed)
 
-    # What help() and editors show: the caller does not pass the RowWrite.
+    # Callers do not pass `write`, so it is hidden from help() and editors.
     declared = inspect.signature(method)
     shown = [parameter for parameter in declared.parameters.values() if parameter.name != "write"]
     typed.__dict__.update(tool=tool, __signature__=declared.replace(parameters=shown))

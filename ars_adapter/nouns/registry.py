@@ -1,4 +1,4 @@
-"""The registry: every tool by its name."""
+"""Every tool by its name."""
 
 from collections.abc import Mapping
 from types import MappingProxyType

@@ -1,4 +1,4 @@
-"""Runs and their seeds. Prompts and results are always pointers.
+"""Runs and their seeds (prompts). A prompt or a result is always an object, never in its row.
 
 klappy://canon/constraints/ars-bounded-storage#P2
 """

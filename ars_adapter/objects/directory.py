@@ -1,4 +1,4 @@
-"""Objects as files: each is synced before it has its name, and its name before we say so."""
+"""Objects as files. Each is synced, then linked to its name, and then its folder is synced."""
 
 import errno
 import os
@@ -55,7 +55,7 @@ class DirectoryStore:
                     created = True
                 except FileExistsError:
                     created = False
-            # Also when it existed: whoever made it may have died before this sync.
+            # Sync even if the file existed, because its maker may have died before doing so.
             files.sync_path(target.parent)
         return created
 
@@ -64,7 +64,7 @@ class DirectoryStore:
         target = self._root / key
         with self._reaching(key):
             target.unlink(missing_ok=True)
-            with suppress(OSError):  # Only an empty folder goes.
+            with suppress(OSError):  # This removes the folder only if it is empty.
                 target.parent.rmdir()
             self._sweep_incoming()
 

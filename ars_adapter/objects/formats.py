@@ -1,7 +1,7 @@
 """What is inside the objects. Every reader here checks what it reads, and names what fails.
 
 Epochs, manifests and the first line of a tail are sealed: they carry their own hash. Everything
-else is vouched for by a hash in one of those, or in a row.
+else is checked against a hash in one of those, or in a row.
 """
 
 import hashlib

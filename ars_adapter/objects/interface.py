@@ -1,4 +1,4 @@
-"""A directory or a bucket, behind one narrow interface."""
+"""The interface that a directory and a bucket share, and opening either by its location."""
 
 import os
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ class ObjectStore(Protocol):
         """The keys above `after` under a prefix that ends in "/", in no particular order."""
 
     def create(self, key: str, data: bytes | IO[bytes]) -> bool:
-        """Store durably, if absent. False proves nothing about what is there: read it back."""
+        """Store durably, unless the key is taken. After False, read back what the key holds."""
 
     def delete(self, key: str) -> None:
         """Remove the object if it is there."""

@@ -15,7 +15,7 @@ _SNAPSHOT = re.compile(r"/(\d{10})-(\d{20})-(\d{15})/([\w.]+)")
 
 
 class Tail(NamedTuple):
-    """The changes from `first` to `last`, both included."""
+    """Names a tail object, which holds the changes from seq `first` to `last`, both included."""
 
     epoch: int
     first: int
@@ -33,7 +33,7 @@ class SnapshotId(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """One account's part of an object store. Keys that we would not write are passed over."""
+    """One account's part of an object store. Listings ignore keys of an unknown shape."""
 
     store: ObjectStore
     account: str

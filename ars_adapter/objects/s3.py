@@ -27,7 +27,7 @@ class S3Store:
 
     def __init__(self, bucket: str, prefix: str) -> None:
         has_keys = os.environ.get("AWS_ACCESS_KEY_ID") and os.environ.get("AWS_SECRET_ACCESS_KEY")
-        # Without keys obstore would ask the cloud's metadata address, which nobody chose.
+        # Without keys obstore would contact the cloud's metadata address without being asked.
         if not has_keys and not _is_on(_ROLE_OPT_IN):
             raise InvalidRequest(
                 "s3:// objects need AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
@@ -37,8 +37,8 @@ class S3Store:
         # obstore itself would fail every call with no more than "builder error".
         if endpoint.lower().startswith("http://") and not _is_on("AWS_ALLOW_HTTP"):
             raise InvalidRequest("an http:// endpoint is not encrypted; set AWS_ALLOW_HTTP=true")
-        # obstore's own retries last three minutes. A tool may be waiting on a read, and the
-        # alarm comes round again anyway. An upload hears nothing until it has all been sent.
+        # obstore's default retries last three minutes, too long for a tool that waits on a read.
+        # A large upload needs a longer timeout, as the server is silent until it has all arrived.
         self._quick = _client(bucket, prefix, silence=timedelta(seconds=5))
         self._patient = _client(bucket, prefix, silence=timedelta(minutes=10))
 
@@ -60,7 +60,7 @@ class S3Store:
 
     def create(self, key: str, data: bytes | IO[bytes]) -> bool:
         assert_mirror_off_path()
-        # A conditional PUT is one request, so obstore would hold the whole file as well.
+        # A conditional PUT is a single request, so streaming the file would save no memory.
         content = data if isinstance(data, bytes) else data.read()
         client = self._quick if len(content) < _PIECE_BYTES // 4 else self._patient
         with _reaching(key):
@@ -76,7 +76,7 @@ class S3Store:
             self._quick.delete(key)
 
     def prepare(self) -> None:
-        """Making a bucket is its owner's decision."""
+        """Do nothing: making a bucket is its owner's decision."""
 
 
 def _put_if_absent(client: obstore.store.S3Store, key: str, content: bytes) -> None:
@@ -123,7 +123,7 @@ def _reaching(key: str) -> Iterator[None]:
 
 
 def _cause(error: Exception) -> str:
-    """One line, without the server's reply: that can echo the key and the signed headers."""
+    """Summarize the error without the server's reply, which can echo the key and signed headers."""
     text = str(error)
     summary = text.partition("\n")[0].partition("<")[0].rstrip(": ")
     code = _ERROR_CODE.search(text)

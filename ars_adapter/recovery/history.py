@@ -1,4 +1,4 @@
-"""Which objects make up an account's state: a snapshot, and an unbroken tail after it.
+"""Which objects make up an account's state: a snapshot, and every change after it.
 
 klappy://canon/constraints/ars-bounded-storage#P5
 """
@@ -22,7 +22,7 @@ class Step(NamedTuple):
 
 
 class Plan(NamedTuple):
-    manifest: Manifest | None  # None: the tail goes back to the empty store
+    manifest: Manifest | None  # None if the changes are replayed from an empty store
     steps: list[Step]
     epoch: int
     last_seq: int
@@ -36,7 +36,7 @@ class History:
         self._objects = objects
         self._until_seq = until_seq
         self._base_seq = cache(lambda epoch: int(read_epoch(objects, epoch)["base_seq"]))
-        # The tail is listed last because it is written first: it reaches every listed snapshot.
+        # Tails are written before a snapshot, so tails listed last reach every listed snapshot.
         epochs, self._snapshots, self.tails = objects.epochs(), objects.snapshots(), objects.tails()
         epochs += [epoch for epoch, _, _ in (*self._snapshots, *self.tails)]
         if not epochs:
@@ -66,7 +66,7 @@ class History:
         return Plan(manifest, steps, self._newest_epoch, seq, warnings)
 
     def trace(self, epoch: int, seq: int, at_least: int = 0) -> Iterator[Step | ObjectMissing]:
-        """Each step onward from a point of the history, and each hole in it."""
+        """Yield the steps that replay the changes after `seq`, and an error for each gap."""
         for current in range(epoch, self._newest_epoch + 1):
             end, reached = self._end(current), None
             tails = (tail for tail in self.tails if tail.epoch == current)

@@ -44,7 +44,7 @@ def scratch_beside(target: Path) -> Iterator[Path]:
 def rebuilt(
     objects: Layout, plan: Plan, path: Path, progress: Progress, limits: Limits | None = None
 ) -> Iterator[Reservoir]:
-    # Not synced as it grows: it is worth nothing until it is whole, and restore syncs a copy.
+    # Commits are not synced: the file is useless until it is whole, and restore syncs a copy.
     with Reservoir.open(
         path,
         owner=OWNER,
@@ -65,7 +65,7 @@ def _load_snapshot(
 ) -> None:
     done, total = 0, sum(table.rows for table in manifest.tables.values())
     for name, table in manifest.tables.items():
-        # Through a local file, so that no row is loaded before the whole has passed its hash.
+        # Download to a file first, so that no row is loaded before the hash has been checked.
         with tempfile.TemporaryFile(dir=folder) as file:
             try:
                 key = objects.table_key(manifest.snapshot, name)

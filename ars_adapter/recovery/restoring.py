@@ -91,7 +91,7 @@ def _require_free(target: Path) -> None:
 
 
 def _absent(objects: Layout, referenced: set[str], progress: Progress) -> list[str]:
-    """By listing, which takes a call for each thousand objects and fetches none."""
+    """Find missing objects by listing, which takes a call for each thousand and fetches none."""
     total = len(referenced)
     for prefix in (objects.blob_key(""), *map(objects.segment_prefix, ROTATING)):
         if referenced:
@@ -101,7 +101,7 @@ def _absent(objects: Layout, referenced: set[str], progress: Progress) -> list[s
 
 
 def _take_over(objects: Layout, plan: Plan, store_id: str) -> None:
-    """Claim the next epoch. Only now, so that a restore that fails fences nobody."""
+    """Claim the next epoch. This comes last, so that a restore that fails fences no store."""
     latest = History(objects).plan()
     if (latest.epoch, latest.last_seq) != (plan.epoch, plan.last_seq):
         detail = "another store wrote to the account during the restore; stop it and try again"
@@ -115,7 +115,7 @@ def _clear_sidecars(target: Path, epoch: int) -> None:
     wal, *others = Sidecars.of(target)
     aside = Path(f"{wal}-before-epoch-{epoch}")
     if wal.exists():
-        # If its database was moved without it, it has the only copy of the last commits.
+        # If the old database was moved without its -wal, this is the only copy of its last commits.
         wal.rename(aside)
         log.warning("the old database's %s was still there, and is now %s", wal.name, aside.name)
     for path in others:

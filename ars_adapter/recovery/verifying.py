@@ -49,7 +49,7 @@ def verify(account: Account, alarm: Alarm, progress: Progress) -> VerifyReport:
     with account.reservoir.read() as db:
         last_seq, live = db.last_seq, digests(db)
     audit = _Audit(account, progress)
-    # Before the mirror runs, which would mend this store's own epoch without a word.
+    # Epochs are checked first, because the mirror would repair this store's and hide the damage.
     epochs = range(1, account.meta()["epoch"] + 1)
     audit.run("check epochs", [partial(formats.read_epoch, account.objects, n) for n in epochs])
     try:
@@ -70,7 +70,7 @@ def verify(account: Account, alarm: Alarm, progress: Progress) -> VerifyReport:
 
 
 class _Audit:
-    """Damage is a finding. A store that cannot be reached is an error, since it shows nothing."""
+    """Collects damage as problems. An unreachable object store raises, since it proves nothing."""
 
     def __init__(self, account: Account, progress: Progress) -> None:
         self._account = account
@@ -92,7 +92,7 @@ class _Audit:
 
     def check_all(self, last_seq: int, live: dict[str, Digest]) -> None:
         self._check_history(last_seq)
-        # Resident rows first: one that rotates meanwhile is then found in its segment.
+        # Rows in the database come first, so that one that rotates meanwhile is met in its segment.
         self.run("check bodies", self._resident_bodies())
         self.run("check segments", self._segments())
         try:
@@ -101,7 +101,7 @@ class _Audit:
             if not isinstance(error, ObjectDamaged) and error.reason != "conflict":
                 raise
             self.report(f"a restore would fail until the next alarm's snapshot: {error.detail}")
-            # An idle store takes none by itself, and would stay beyond restoring.
+            # An idle store takes no snapshot unless asked, and so could never be restored.
             self._account.note(snapshot_wanted=1)
 
     def _check_history(self, last_seq: int) -> None:
@@ -119,7 +119,7 @@ class _Audit:
         except ObjectDamaged as error:
             self.report(error.detail)
         if self.problems != earlier and self._account.meta()["collected_seq"] != collected_seq:
-            # A collection ran beside us, so what seemed to be missing may just have been its work.
+            # Garbage collection ran meanwhile, and may have removed what seemed to be missing.
             self.problems = earlier
             self._check_history(last_seq)
 
@@ -138,7 +138,7 @@ class _Audit:
                 yield partial(formats.check_object, self._objects, key, table.sha256)
 
     def _resident_bodies(self) -> Iterator[Check]:
-        # A body that is still staged was written after this began, and is the next pass's job.
+        # A body that is still in the outbox was written after the verify began, so it is skipped.
         clauses = f"""WHERE id > ? AND owner_table != '{SEGMENTS.name}'
             AND sha256 NOT IN (SELECT sha256 FROM staged_bodies) ORDER BY id LIMIT {_PAGE_ROWS}"""
         after = ""

@@ -1,1 +1,1 @@
-"""Many accounts in one process: opened on demand, each with alarms and verifies of its own."""
+"""Serving many accounts over HTTP: each is opened on demand, with its own alarms and verifies."""

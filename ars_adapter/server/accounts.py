@@ -17,7 +17,7 @@ from reservoir import CapacityRefused, InvalidRequest, ReservoirError
 log = logging.getLogger(__name__)
 
 LAST_PASS_SECONDS = 4.0
-# Beside the calls: a pass, a verify, a look at the status, and opening or closing.
+# The four more are for an alarm pass, a verify, a status read, and opening or closing.
 _THREADS_PER_ACCOUNT = WRITES_AT_ONCE + READS_AT_ONCE + 4
 # A write that names one of these needs a record that no new account has.
 _RECORD_IDS = ("session_id", "lease_id", "run_id")
@@ -49,7 +49,7 @@ class Accounts:
         self._schedule.stopping = True
         await _cancel([*self._chores, *self._alarms.values()])
         tenants = list(self.tenants.values())
-        # An open one too: a pass that was cancelled just now had yet to say how far it got.
+        # Every open account gets a last pass, because a cancelled pass leaves its status stale.
         last = [self._schedule.alarm(each) for each in tenants if each.is_open or has_work(each)]
         with suppress(TimeoutError):
             await asyncio.wait_for(asyncio.gather(*last), LAST_PASS_SECONDS)
@@ -91,7 +91,7 @@ class Accounts:
         await asyncio.gather(*(tenant.read_status() for tenant in self.tenants.values()))
 
     def _check_first_call(self, account: str, tool: str, arguments: Any) -> None:
-        """So that a mistake leaves no database behind."""
+        """Refuse a call that would fail anyway, before it can make an empty database."""
         path = database_path(self.settings.data, check_account(account))
         checked = check_call(tool, arguments)
         if path.exists():

@@ -1,4 +1,4 @@
-"""The tools over HTTP, behind the core's tokens and in its error shape."""
+"""The tools over HTTP, with the core's bearer tokens and its format for errors."""
 
 import asyncio
 import time
@@ -86,7 +86,7 @@ class _Api:
 
     async def _answer(self, account: str, tool: str, body: bytes) -> web.Response:
         try:
-            # JSON whatever its content type, since `curl -d` calls everything a form.
+            # The content type is ignored, since `curl -d` calls everything a form.
             arguments = parse_json(body, "the body") if body.strip() else {}
             return _json_reply(await self._accounts.call(account, tool, arguments))
         except ObjectsFailed as error:

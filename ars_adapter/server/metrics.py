@@ -23,7 +23,7 @@ _HEALTH_GAUGES = {
 
 
 class ServerMetrics(Collector):
-    """It reads no file: await `Accounts.read_statuses` before a scrape."""
+    """Collecting reads no file, so await `Accounts.read_statuses` before a scrape."""
 
     def __init__(self, accounts: Accounts, registry: CollectorRegistry) -> None:
         self._accounts = accounts

@@ -31,7 +31,7 @@ class Schedule:
 
     async def keep_alarming(self, tenant: Tenant) -> None:
         while True:
-            # Timed from the start of a pass, so that a slow one adds no wait of its own.
+            # The interval counts from the start of a pass, so a slow pass is followed sooner.
             next_at = asyncio.get_running_loop().time() + self._settings.alarm_interval_seconds
             await self.alarm(tenant)
             await asyncio.sleep(next_at - asyncio.get_running_loop().time())
@@ -45,11 +45,11 @@ class Schedule:
             try:
                 async with tenant.opened() as store:
                     if tenant.status is None:
-                        # Or a first pass that hangs would leave the account without figures.
+                        # Without this, a first pass that hangs would leave no metrics.
                         await tenant.read_status()
                     await tenant.in_thread(store.alarm)
             except Exception as error:
-                # Passes are seconds apart, and an outage may last for days.
+                # Only a new kind of failure is logged: an outage may last for thousands of passes.
                 if tenant.alarm_failure != _kind(error):
                     _log_failure(tenant, "alarm", error)
                 tenant.alarm_failure = _kind(error)
@@ -61,7 +61,7 @@ class Schedule:
             await self._tidy()
 
     async def keep_verifying(self, tenants: Collection[Tenant]) -> None:
-        """One account at a time, since a trial restore needs as much disk as its store."""
+        """Verify one account at a time, since a trial restore needs as much disk as its store."""
         while True:
             for tenant in list(tenants):
                 if self._verify_is_due(tenant):
@@ -78,7 +78,7 @@ class Schedule:
             interval, VERIFY_RETRY_SECONDS
         ):
             return False
-        # The absolute value, so that a clock that was set far back does not put it off.
+        # Without abs(), a clock that was set far back would put off the next verify as far.
         return abs(clock.time() - (status.last_verify_success_at or 0)) >= interval
 
     async def _verify(self, tenant: Tenant) -> None:

@@ -1,4 +1,4 @@
-"""One account in a server: its store while that is open, and what is known of it while not."""
+"""One account in a server: its store while that is open, and its last known status."""
 
 import asyncio
 import logging
@@ -17,20 +17,20 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# Reads may wait for the bucket, so they never take a write's place.
+# Reads may wait for the bucket, so they have their own limit and cannot hold up writes.
 WRITES_AT_ONCE = 8
 READS_AT_ONCE = 8
 
 
 class Tenant:
-    """It belongs to the event loop. Only `in_thread` leaves that."""
+    """Use a tenant only from the event loop. Blocking work goes through `in_thread`."""
 
     def __init__(self, name: str, settings: ServerSettings, threads: Executor) -> None:
         self.name = name
         self.path = database_path(settings.data, name)
         self.writing = asyncio.Semaphore(WRITES_AT_ONCE)
         self.reading = asyncio.Semaphore(READS_AT_ONCE)
-        self.called = asyncio.Event()  # since the last pass began
+        self.called = asyncio.Event()  # set if a tool was called since the last pass began
         self.last_called_at = 0.0
         self.status: ArsStatus | None = None  # None until it is read, and while it cannot be
         self.alarm_failure: str | None = None
@@ -52,7 +52,7 @@ class Tenant:
 
     @property
     def verify_is_failing(self) -> bool:
-        """Until any verify succeeds: an operator's `ars verify` counts too."""
+        """True from a failed verify until any succeeds, including an operator's `ars verify`."""
         succeeded_at = self.status and self.status.last_verify_success_at
         return self.verify_failed_at is not None and self.verify_failed_at >= (succeeded_at or 0)
 
@@ -87,7 +87,7 @@ class Tenant:
             async with self.opened() as store:
                 self.status = await self.in_thread(store.status)
         except ReservoirError:
-            # Shown as ars_account_up. The next pass meets the same error, and logs it.
+            # This sets ars_account_up to 0. The next pass meets the same error, and logs it.
             self.status = None
 
     async def close(self, *, even_if_busy: bool = False) -> None:
