@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,25 +21,19 @@ OWNER = "ars"
 OUTBOX_RETENTION = Retention(delivered=0, max_delivered_bytes=0)
 
 
+@dataclass(eq=False, repr=False)
 class Account:
-    def __init__(
-        self,
-        path: Path,
-        reservoir: Reservoir,
-        objects: Layout,
-        window: ResidentWindow,
-        settings: ArsSettings,
-        clock: Clock,
-    ) -> None:
-        self.path = path
-        self.reservoir = reservoir
-        self.objects = objects
-        self.window = window
-        self.settings = settings
-        self.clock = clock
-        self.records = Records(reservoir, objects)
-        schema_meta.prepare_database(reservoir, objects.account)
-        with reservoir.read() as db:
+    path: Path
+    reservoir: Reservoir
+    objects: Layout
+    window: ResidentWindow
+    settings: ArsSettings
+    clock: Clock
+
+    def __post_init__(self) -> None:
+        self.records = Records(self.reservoir, self.objects)
+        schema_meta.prepare_database(self.reservoir, self.objects.account)
+        with self.reservoir.read() as db:
             self.lease_clock = LeaseClock(db, self.now_ms())
 
     def now_ms(self) -> int:

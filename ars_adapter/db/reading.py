@@ -5,7 +5,7 @@ holds back a checkpoint of the write-ahead log.
 """
 
 from bisect import bisect_left, bisect_right
-from functools import lru_cache
+from functools import lru_cache, partial
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -31,7 +31,7 @@ class Records:
         self._reservoir = reservoir
         self._objects = objects
         # Paging through a segment would otherwise fetch it once for each page.
-        self._cached = lru_cache(maxsize=2)(self._fetch_segment)
+        self._cached = lru_cache(maxsize=2)(partial(read_segment, objects))
 
     def forget(self) -> None:
         self._cached.cache_clear()
@@ -106,9 +106,6 @@ class Records:
             keys = f"{segment['first_key']!r} to {segment['last_key']!r}"
             error.concerning(f"rotated {segment['table_name']} from {keys} cannot be read now")
             raise
-
-    def _fetch_segment(self, ref: str, digest: str, version: int) -> list[Row]:
-        return read_segment(self._objects, {"ref": ref, "sha256": digest, "version": version})
 
 
 def _cut(table: Table, rows: list[Row], limit: int, next_after: str | int | None) -> Page:

@@ -1,5 +1,6 @@
 """Writing rows, each with the change event from which the alarm will mirror it."""
 
+import dataclasses
 import json
 import secrets
 from collections.abc import Mapping
@@ -31,24 +32,17 @@ _LAST_LOG_SEQ = """SELECT coalesce(
     0)"""
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class RowWrite:
     """The transaction of `Account.write`. It touches no object, so a dead bucket cannot slow it."""
 
-    def __init__(
-        self,
-        tx: Transaction,
-        objects: Layout,
-        provenance: Mapping[str, Any],
-        now_ms: int,
-        max_body_bytes: int,
-    ) -> None:
-        self.tx = tx
-        self.provenance = provenance
-        self.now_ms = now_ms
-        self.events: list[bytes | NewEvent] = []
-        self._objects = objects
-        self._max_body_bytes = max_body_bytes
-        self._bodies: dict[str, bytes] = {}
+    tx: Transaction
+    _objects: Layout
+    provenance: Mapping[str, Any]
+    now_ms: int
+    _max_body_bytes: int
+    events: list[bytes | NewEvent] = dataclasses.field(default_factory=list)
+    _bodies: dict[str, bytes] = dataclasses.field(default_factory=dict)
 
     @cached_property
     def next_log_seq(self) -> int:

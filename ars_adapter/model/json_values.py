@@ -9,7 +9,7 @@ from reservoir.model.json_text import with_whole_characters
 
 MAX_DEPTH = 100
 
-_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+to_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 
 
 def parse_json(data: bytes, subject: str) -> Any:
@@ -25,10 +25,6 @@ def parse_json(data: bytes, subject: str) -> Any:
         raise InvalidRequest(f"{subject} is nested too deeply") from None
     except ValueError as error:
         raise InvalidRequest(f"{subject} is not valid JSON: {error}") from None
-
-
-def to_json(value: Any) -> str:
-    return _ENCODER.encode(value)
 
 
 def check_value(field: str, value: Any) -> None:

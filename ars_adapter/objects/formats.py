@@ -109,11 +109,11 @@ def read_manifest(objects: Layout, snapshot: SnapshotId) -> Manifest:
     return Manifest(snapshot, tables, sha256(data))
 
 
-def read_segment(objects: Layout, segment: Row) -> list[Row]:
-    """The rows that a row of `archived_log_segments` stands for, in the order of their keys."""
-    if segment["version"] > VERSION:
-        raise FormatTooNew(f"object {segment['ref']}", segment["version"], VERSION)
-    return decode_rows(b"".join(stream_verified(objects, segment["ref"], segment["sha256"])))
+def read_segment(objects: Layout, key: str, expected_sha256: str, version: int) -> list[Row]:
+    """The rows of a segment, in the order of their keys."""
+    if version > VERSION:
+        raise FormatTooNew(f"object {key}", version, VERSION)
+    return decode_rows(b"".join(stream_verified(objects, key, expected_sha256)))
 
 
 def _seal(objects: Layout, **fields: Any) -> bytes:

@@ -99,9 +99,8 @@ class History:
             if (end := self._end(snapshot.epoch)) is not None and snapshot.seq_high > end:
                 continue
             if MANIFEST not in self._snapshots[snapshot]:
-                passed_over[snapshot] = ObjectMissing(
-                    self._objects.snapshot_key(snapshot, MANIFEST)
-                )
+                key = self._objects.snapshot_key(snapshot, MANIFEST)
+                passed_over[snapshot] = ObjectMissing(key)
                 continue
             try:
                 return read_manifest(self._objects, snapshot), passed_over

@@ -157,7 +157,8 @@ class _Audit:
         for segment in segments:
             self.checked += 1
             try:
-                rows = formats.read_segment(self._objects, segment)
+                pointer = segment["ref"], segment["sha256"], segment["version"]
+                rows = formats.read_segment(self._objects, *pointer)
             except ObjectDamaged as error:
                 self.report(error.detail)
                 continue

@@ -74,9 +74,8 @@ class Schedule:
             return False
         clock = self._settings.clock
         tried_at = self._verify_tried_at.get(tenant.name)
-        if tried_at is not None and clock.monotonic() - tried_at < min(
-            interval, VERIFY_RETRY_SECONDS
-        ):
+        retry_seconds = min(interval, VERIFY_RETRY_SECONDS)
+        if tried_at is not None and clock.monotonic() - tried_at < retry_seconds:
             return False
         # Without abs(), a clock that was set far back would put off the next verify as far.
         return abs(clock.time() - (status.last_verify_success_at or 0)) >= interval
