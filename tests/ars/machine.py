@@ -43,7 +43,7 @@ class Rig:
         self.on_step = lambda: None
         self.dead = False
         self.commits = []  # The contents after each commit, oldest first.
-        self.safe = 0  # The commits before this one are superseded in the objects too.
+        self.safe = 0  # A restore may give no commit older than this one.
         self._names = count()
 
     def new_path(self):

@@ -53,7 +53,7 @@ CALLS = st.one_of(
 
 @pytest.fixture(autouse=True)
 def one_call_at_a_time(monkeypatch):
-    """So that "the nth step" is the same step on every run."""
+    """Make the alarm sequential, so that "the nth step" is the same step on every run."""
     monkeypatch.setattr("ars_adapter.alarm.passes._LONGEST_PAUSE_SECONDS", 0)  # No backoff.
     for module in ("mirror", "snapshots", "collection"):
         target = f"ars_adapter.alarm.{module}.in_parallel"
@@ -212,7 +212,7 @@ def test_a_restore_always_gives_a_whole_commit(tmp_path_factory):
 
 
 def test_a_crash_at_every_step_of_an_alarm_loses_nothing(tmp_path):
-    """One pass that does all that a pass can. Each step's state is then taken as all there is."""
+    """Run a pass that has every kind of work to do, and restore from the state after each step."""
     rig = Rig(tmp_path)
     rig.open(rig.new_path())
     populate(rig.ars, "a")

@@ -137,6 +137,13 @@ def test_a_repeat_changes_nothing_however_the_file_was_saved_and_even_after_a_re
     assert everything(again) == before
 
 
+def test_utf_16_text_whose_bytes_look_like_half_a_surrogate_pair_is_kept(ars):
+    title = rb"\ud83d".decode("utf-16-le")
+    text = json.dumps({"board": {"items": {"a": {"title": title}}}}, ensure_ascii=False)
+    legacy.load(ars, legacy.parse(text.encode("utf-16-le")))
+    assert ars.board.get(id="a")["title"] == title
+
+
 def test_an_account_that_is_in_use_refuses_an_import(open_store):
     imported, written = open_store(), open_store("other", account="other")
     load(imported, small())
