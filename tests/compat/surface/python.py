@@ -15,15 +15,14 @@ MODULES = (
     "reservoir.http",
     "reservoir.metrics",
     "ars_adapter",
-    "ars_adapter.legacy",
     "ars_adapter.metrics",
 )
 # Users are handed these and never make one, so their constructors are free to change.
 HANDED_OUT = {
     *("Reservoir", "Reader", "Transaction", "Rows", "Snapshot"),
     *("AsyncReservoir", "AsyncReader", "AsyncTransaction"),
-    *("ArsStore", "ArsStatus", "Tool", "LegacyState"),
-    *("AlarmReport", "ImportReport", "RestoreReport", "VerifyReport"),
+    *("ArsStore", "ArsStatus", "Tool"),
+    *("AlarmReport", "RestoreReport", "VerifyReport"),
 }
 PROTOCOLS = ("__enter__", "__aenter__", "__iter__", "__next__", "__hash__")
 OURS = ("reservoir", "ars_adapter", "tests")
