@@ -1,4 +1,4 @@
-"""The reservoir, for asyncio. Each method is `Reservoir`'s, and never blocks the loop."""
+"""The reservoir, for asyncio. Its methods are documented in `blocking.py`; none blocks the loop."""
 
 import asyncio
 import os
@@ -248,7 +248,7 @@ class AsyncReservoir:
         await self._in_thread(backup, self._engine.store, path)
 
     async def close(self) -> None:
-        """Answer every call that has been made, and refuse the rest."""
+        """Answer every call that has already been made, and refuse later ones."""
         self._check_not_nested()
         self._closing = True
         here = self._here()

@@ -133,7 +133,7 @@ class Reservoir:
         return self._engine.look(operations.events(state, after, limit, max_bytes))
 
     def redrive(self, seqs: Iterable[int] | None = None, *, all: bool = False) -> int:
-        """Make dead letters pending again: all of `seqs` or none, or with `all` as many as fit."""
+        """Make dead letters pending again. `seqs` move all or none; `all` moves as many as fit."""
         return dead_letters.redrive(self._writer, dead_letters.selection(seqs, all))
 
     def purge(self, seqs: Iterable[int] | None = None, *, all: bool = False) -> int:
@@ -152,7 +152,7 @@ class Reservoir:
         return self._engine.snapshot()
 
     def maintain(self) -> bool:
-        """Do one short step of upkeep, as the background thread does. True if more is due."""
+        """Do one short step of maintenance, as the background thread does. True if more is due."""
         return self._engine.maintenance.step()
 
     def check(self) -> list[str]:

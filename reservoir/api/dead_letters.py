@@ -58,7 +58,7 @@ def _in_steps(writer: Writer, step: Callable[..., list[int]]) -> int:
 
 
 def why_left(oldest: Event, now: Snapshot) -> ReservoirError:
-    """Why redriving all left some. They move oldest first, so the oldest holds up the rest."""
+    """Why `redrive(all=True)` left some. It goes in order, so `oldest` holds up the rest."""
     max_rows, max_bytes = now.limits.max_pending_rows, now.limits.max_pending_bytes
     letter = f"dead letter {oldest.seq} has {oldest.size} bytes"
     error: ReservoirError

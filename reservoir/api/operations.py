@@ -1,4 +1,4 @@
-"""Checks a caller's arguments and turns them into work, for both the sync and the async class."""
+"""Checks a call's arguments and makes the function to run, for `Reservoir` and `AsyncReservoir`."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable

@@ -1,4 +1,8 @@
-"""A caller's own tables and its events, in one commit."""
+"""A caller's own tables and its events, in one commit that no other caller shares.
+
+A `draining` transaction is for work that empties the reservoir. It may use a full disk's headroom,
+and has an `Allowance` of events that it may append while admission is shut.
+"""
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -48,7 +52,7 @@ class Reader:
 
 
 class Transaction(Reader):
-    """From `Reservoir.transaction()`. Its receipts hold only once the block has ended cleanly."""
+    """From `Reservoir.transaction()`. Its receipts are void unless the block ends cleanly."""
 
     def __init__(self, engine: Engine, write: Write, *, draining: bool) -> None:
         super().__init__(engine, write)
@@ -155,13 +159,13 @@ def transaction(engine: Engine, *, draining: bool) -> Generator[Transaction, Non
     tx: Transaction | None = None
     with engine.writer.turn():
         try:
-            with _counted(engine, draining):
+            with _reporting_failures(engine, draining):
                 write = store.begin(draining=draining)
                 free_pages = last_pages.free_pages(write) if draining and write.disk_is_full else 0
             tx = Transaction(engine, write, draining=draining)
             yield tx
             tx._check_committable()
-            with _counted(engine, draining):
+            with _reporting_failures(engine, draining):
                 last_pages.check_transaction(write, free_pages)
                 store.commit(write)
         except BaseException:
@@ -177,7 +181,7 @@ def transaction(engine: Engine, *, draining: bool) -> Generator[Transaction, Non
 
 
 @contextmanager
-def _counted(engine: Engine, draining: bool) -> Iterator[None]:
+def _reporting_failures(engine: Engine, draining: bool) -> Iterator[None]:
     try:
         try:
             yield
@@ -208,5 +212,5 @@ def _after_rollback(engine: Engine, tx: Transaction, draining: bool) -> None:
             admission.latch(write.settings.limits, write.ledger, refusal)
 
         # The rollback also undid the latch that the refusal had set, so set it again.
-        with suppress(StorageFailed), _counted(engine, draining=False):
+        with suppress(StorageFailed), _reporting_failures(engine, draining=False):
             engine.store.write(latch, draining=False)

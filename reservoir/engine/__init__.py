@@ -1,1 +1,1 @@
-"""One open file: who writes to it and when, its upkeep, and what it reports about itself."""
+"""One open file: who writes to it and when, its maintenance, and what it reports about itself."""

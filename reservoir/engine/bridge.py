@@ -1,9 +1,9 @@
 """Between an event loop and the threads that wait for the disk.
 
-A loop can stop or close at any moment, and Ctrl-C can cut any of its callbacks short. So what must
-happen exactly once is done by a thread, which neither can touch. What runs on the loop is safe to
-repeat, and a timer repeats it for as long as a caller waits. Nothing that belongs to one loop is
-needed by the next.
+A loop can stop or close at any moment, and Ctrl-C can cut any of its callbacks short. Neither stops
+a thread, so a thread does whatever must happen exactly once. What runs on the loop is safe to
+repeat, and a timer repeats it for as long as a caller waits. A handle can later be used on another
+loop, which needs nothing from the first.
 """
 
 import asyncio
@@ -121,14 +121,14 @@ class Gatherer:
         self.loop.call_soon(self._dispatch)
 
     def _watch(self) -> None:
-        # The timer fires well after `until`. Otherwise it could take itself for another timer that
-        # is still to come, and not set a new one.
+        # The timer must fire well after `until`. If it fired before, its callback would conclude
+        # that another timer is still to come, and would not set a new one.
         until = time.monotonic() + WATCH_SECONDS
         self.loop.call_later(2 * WATCH_SECONDS, self._make_up_for_interrupts)
         self._watched_until = until
 
     def _make_up_for_interrupts(self) -> None:
-        # Checked in the order that a request moves through them, so that none is missed.
+        # The thread moves a request through these three in this order, so none is missed.
         if self._queued or self._committing or self._outcomes:
             if time.monotonic() >= self._watched_until:
                 self._watch()

@@ -1,4 +1,4 @@
-"""One open file: its parts put together, and the reads that need more than one of them."""
+"""Puts together one handle's store, writer, posture and maintenance, and closes them."""
 
 import math
 import os

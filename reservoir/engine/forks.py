@@ -92,7 +92,7 @@ def _in_parent() -> None:
 def _in_child() -> None:
     global _state
     inherited, _state = _state, _ForkState()
-    # never freed: ending its pauses could wait for the parent's threads
+    # Kept for ever: freeing it would end its pauses, and so could wait for the parent's threads.
     _inherited.append(inherited)
     for store, writer_was_idle in inherited.paused:
         if not store.closed:

@@ -1,4 +1,4 @@
-"""Upkeep in bounded steps, and the thread that runs them for a program that never asks."""
+"""Maintenance in bounded steps, and the background thread that runs them (`auto_maintain`)."""
 
 import logging
 import math
@@ -44,8 +44,8 @@ class Maintenance:
         ]
 
     def start(self, *, in_background: bool) -> None:
-        # A failure on record may belong to an earlier file of this name. A process that is still
-        # failing will report it again.
+        # A failure noted in the -peers file may belong to an earlier database of this name. A
+        # process that is still failing will report it again.
         self._store.peers.forget_failure()
         try:
             self._attempt(self._store.tend_files, in_background=False)
@@ -92,7 +92,7 @@ class Maintenance:
         """The parts of one pass. Each takes the turn anew."""
         chores = deque(self._chores)
         while chores:
-            yield partial(self._commit, chores)
+            yield partial(self._run_chores, chores)
             chores.popleft()
         yield self._store.tend_files
 
@@ -101,8 +101,8 @@ class Maintenance:
             with self._writer.turn(BUSY_SECONDS):
                 return job()
         # The thread waits for the turn without a limit: turns go in order, so its own will come. It
-        # then keeps the turn while it waits for the write lock. Processes queue for that lock with
-        # one place for each handle, and a caller who got the turn would use that place up.
+        # then keeps the turn while it waits for the write lock. A handle has only one place in the
+        # queue for that lock, and would lose it to any other thread that wrote in between.
         while True:
             with self._writer.turn(math.inf), self._store.db.impatient(_BACKGROUND_LOCK_SECONDS):
                 while True:
@@ -119,7 +119,7 @@ class Maintenance:
                     if self._writer.group.is_wanted_urgently():
                         break
 
-    def _commit(self, chores: deque[Chore]) -> bool:
+    def _run_chores(self, chores: deque[Chore]) -> bool:
         """Run chores until one changes something. The last that ran is left at the front.
 
         An idle pass thus takes the write lock only once. In a busy one, appends get in between the

@@ -2,10 +2,10 @@
 
 The reason is the first of these that applies:
 
-    damage                 the file is corrupt, deleted or replaced; until it is opened again
-    a recent refusal       until that request would fit, or 10 s pass without another
-    no room at all         what the smallest event would be told
-    a storage failure      until a commit succeeds
+    the file is damaged, deleted or replaced    until it is opened again
+    a request was refused for want of room      until it would fit, or 10 s pass with no refusal
+    even the smallest event would be refused    until it would be admitted
+    storage has failed                          until a commit succeeds
 
 The posture only reports what `admission` decides. Damage is the exception: the writer asks for it
 here, and then fails every append.
@@ -58,7 +58,7 @@ class Posture:
             self.damage()
             or admission.refusal(limits, view.ledger, available, rows, max(size, 1))
             or self.failure
-            # A handle that only looks has no writes of its own to learn from.
+            # A read-only handle has no writes of its own, so it asks those that do write.
             or (peers.failure(view.now) if self._store.read_only else None)
         )
 

@@ -1,4 +1,4 @@
-"""The snapshot, from the ledger, a few index lookups and the sizes of two files."""
+"""Builds a `Snapshot` from the ledger, a few index lookups and file sizes, without any scan."""
 
 from reservoir.engine.posture import Posture
 from reservoir.engine.tally import Tally

@@ -1,4 +1,4 @@
-"""What this process has counted since it opened the file."""
+"""What one handle has counted since it was opened."""
 
 from typing import Any
 

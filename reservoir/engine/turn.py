@@ -1,9 +1,9 @@
 """Group commit: callers that arrive during one sync share the next.
 
-Callers stand in a line, and the first has the turn. It is the leader: it commits its own requests
-and those of the callers behind it. Those callers are then woken one after another, each by the one
-before, so that they do not fight for the GIL and most are back in time for the next group. A lone
-caller waits for nothing, and no thread exists just for this.
+Callers stand in a line, and the first has the *turn*: the right to write. It is the leader: it
+commits its own requests and, unless it is the main thread, those of the callers behind it. They are
+then woken one after another, each by the one before, so that they do not fight for the GIL and most
+are back in time for the next group. A lone caller waits for nothing, and there is no extra thread.
 
 An exception from a signal handler can arrive between any two lines here. So there is no lock that
 it could leave held: each change to the line is one atomic operation on a list, leaving can be
@@ -42,7 +42,7 @@ class _Ticket:
         self._untaken = {"requests": True}
 
     def take(self) -> bool:
-        """Returns True only once, so a leader never commits what its caller has given up on."""
+        """True only once: either a leader takes the requests, or their caller gives up waiting."""
         return self._untaken.pop("requests", False)
 
 

@@ -1,4 +1,4 @@
-"""Waiting for room or for events. This handle's commits wake a waiter, which polls for others'."""
+"""Waiting for room or events. This handle's commits wake a waiter; others' are found by polling."""
 
 import time
 from collections.abc import Callable, Iterator

@@ -1,18 +1,20 @@
-"""The write path. Every append, claim and acknowledgement passes through `Writer`.
+"""The write path: how an append, a claim or an acknowledgement reaches the disk.
 
 A call becomes a *request*: a `Batch` of events to append, or a function that does other work in a
 transaction. Each request gets an *outcome*: its result, or the exception that its caller raises.
 
 Who writes. A handle has one connection for writing, and the right to use it is the *turn*. Threads
 get the turn in order of arrival (`turn.py`). The tasks of an event loop hand their requests to one
-thread, which queues for all of them (`bridge.py`). Between processes, SQLite's write lock decides.
+thread, which queues for all of them (`bridge.py`). Between handles, SQLite's write lock decides.
 
 What a group is. The thread that gets the turn takes along the requests of those waiting behind it.
 That *group* shares one transaction, and so one sync: group commit. Inside the transaction,
 `storage/queue/ingest.py` asks `model/admission.py` about each batch, and inserts those admitted.
+The main thread takes nobody along. Nor does a caller's own `transaction()`, which only borrows the
+turn, and itself appends and commits (`api/transaction.py`).
 
 When a caller hears yes. Only after `COMMIT` has returned, in `storage/sqlite/database.py`. That
-statement is where SQLite syncs the write-ahead log to disk.
+statement is where SQLite syncs the write-ahead log to disk, unless `durability` is "process".
 
     If this happens               then
     a request is refused          it alone gets the refusal, and the rest of the group commits
@@ -23,7 +25,7 @@ statement is where SQLite syncs the write-ahead log to disk.
                                   a large acknowledgement is done in parts (`storage/space/`)
     the file is damaged           appends get `storage_corrupt`; other work is still tried
     the caller is interrupted     it gets the interrupt, and its request is stored whole or not at
-                                  all. Any others whom it was committing get `outcome_unknown`
+                                  all. The rest of a group that it led get `outcome_unknown`
 """
 
 import threading
@@ -113,7 +115,7 @@ class Writer:
             if appends == len(requests) and not self._posture.damage():  # the usual case
                 outcomes, write = store.write(ingest.append, requests, draining=False)
             elif len(requests) == 1 and not appends and not _is_large(first):
-                # Only a small request, on its own, may use up the headroom of a full disk.
+                # On a full disk, only a small request on its own is retried with more headroom.
                 outcomes, write = store.drain(self._run, requests)
             else:
                 outcomes, write = store.write(self._run, requests, draining=appends < len(requests))
@@ -156,7 +158,7 @@ class Writer:
         return LeaseLost(lost) if lost else settled
 
     def _failed(self, error: Exception) -> Exception:
-        """Record a failure, and return a copy for one caller: raising it attaches a traceback."""
+        """Record a failure. Each caller gets a copy, since raising one attaches a traceback."""
         if isinstance(error, StorageFailed):
             self._posture.failed(error)
         if not isinstance(error, ReservoirError):
