@@ -47,7 +47,7 @@ def start(clock: Clock, ledger: Ledger) -> None:
 
 
 def _since_last_commit(clock: Clock, ledger: Ledger) -> float:
-    """If the two clocks disagree, take the shorter time: that can delay, but never delete early."""
+    """If the clocks disagree, take the shorter time, so that things expire late and never early."""
     by_wall = clock.time() - ledger.wall_time
     by_monotonic = clock.monotonic() - ledger.monotonic_time
     if by_monotonic < 0:  # rebooted

@@ -26,8 +26,8 @@ class Write(View):
     """Operations change `ledger` in place; it is saved with the commit."""
 
     available: int | None  # free disk, in bytes
-    stored_ledger: Ledger
-    changes_before: int
+    stored_ledger: Ledger  # as the transaction found it
+    changes_before: int  # SQLite's `total_changes` at the start
     # Random, so that ids stay unique where seqs repeat: across files, and after a restore.
     commit_id: int
     disk_admitted: int = 0  # the disk space that the events admitted so far will take
@@ -52,6 +52,6 @@ class Write(View):
         return STEP_ROWS_WHEN_FULL if self.disk_is_full else STEP_ROWS
 
     def under_pressure(self) -> bool:
-        """Whether admission is shut for want of disk, so that space matters more than history."""
+        """Whether admission is shut for want of disk, so that space must be freed at once."""
         self.relatch()
         return bool(self.ledger.disk_latch or self.disk_is_full)

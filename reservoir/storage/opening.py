@@ -56,7 +56,7 @@ def connect(path: Path, headroom: Headroom, options: Options) -> Database:
     with as_storage_failures():
         _look_before_opening(path, headroom, options, may_create)
         if not options.read_only:
-            headroom.match_database()  # the sidecars may still have a mode that it once had
+            headroom.match_database()  # in case the database's mode or owner has changed
         if shortage := _no_room_for_a_wal(headroom, options):
             headroom.install_standbys()
     deadline = time.monotonic() + BUSY_SECONDS
@@ -97,7 +97,7 @@ def _look_before_opening(
             )
         options.new_settings()  # wrong settings must leave no file behind
         headroom.discard()
-    # SQLite treats a file of one byte as empty. If it has headroom, it was once a whole reservoir.
+    # SQLite treats a file of one byte as empty. A -headroom file shows that it once held data.
     elif headroom.exists() and size_of(path) <= 1:
         raise StorageFailed("storage_corrupt", f"{path} held a reservoir, and is now empty")
 
@@ -162,7 +162,7 @@ def _no_room_for_a_wal(headroom: Headroom, options: Options) -> Shortage | None:
 
 
 def _may_be_full(error: StorageFailed, shortage: Shortage | None) -> bool:
-    """A lack of room fails an open in several ways, most of them plain I/O errors."""
+    """When opening fails for lack of room, SQLite often reports only an I/O error."""
     return error.reason == "storage_full" or (error.reason == "storage_io" and bool(shortage))
 
 

@@ -1,4 +1,4 @@
-"""The open file, and its transactions: each loads the ledger, and saves it with its commit."""
+"""A handle's connections and transactions. A write loads the ledger, and saves it as it commits."""
 
 import logging
 from collections.abc import Callable, Generator
@@ -30,7 +30,7 @@ Ts = TypeVarTuple("Ts")
 
 
 class Store:
-    """Any thread may `read` and `check_*`. The rest is for the thread that has the turn."""
+    """Any thread may `read` and `check_*`. The rest is for the one whose turn it is to write."""
 
     def __init__(self, path: Path, options: Options) -> None:
         self.path = path
@@ -101,8 +101,9 @@ class Store:
     def write(self, work: Callable[[Write, *Ts], T], *args: *Ts, draining: bool) -> tuple[T, Write]:
         """Run `work` and commit it. Only SQLite's errors become `StorageFailed` here.
 
-        `StorageFailed` tells the caller that nothing was stored. An OSError here can only come from
-        a signal handler, perhaps just after the commit, so it is left as it is.
+        An OSError can only come from a signal handler, perhaps just after the commit. As a
+        `StorageFailed`, it would wrongly tell the caller that nothing was stored.
+        `draining` marks work, such as an ack, that may use the headroom of a full disk.
         """
         try:
             write = self.begin(draining=draining)
@@ -159,7 +160,7 @@ class Store:
         )
 
     def commit(self, write: Write) -> None:
-        """A transaction that changed nothing, as a refusal does, writes and syncs nothing."""
+        """If nothing has changed, as after most refusals, nothing is written or synced."""
         if self.has_changes(write):
             write.changed = True
             self._time.stamp(write.ledger)

@@ -1,4 +1,8 @@
-"""Reading events in order of seq, through an index, at a cost that ignores the backlog's size."""
+"""Reading events in order of seq, at a cost that does not grow with the backlog.
+
+A *touched* event has a row in `reservoir_states`, and an index finds it. A *fresh* one has no such
+row yet, and is pending. A scan merges the two kinds.
+"""
 
 import heapq
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -28,7 +32,7 @@ _FRESH = f"SELECT seq, size, {PENDING}, 0, commit_id, 0, 0, NULL, {_EVENT} {_FRE
 
 
 class Query(NamedTuple):
-    touched: str
+    touched: str  # the SQL that selects the touched events
     with_fresh: bool
 
 
@@ -86,8 +90,8 @@ def scan(view: View, query: Query, after: int) -> Generator[Iterator[EventRow], 
 def _fresh(view: View, after: int, select: Callable[[SeqRange], Iterable[Any]]) -> Iterator[Any]:
     """The fresh events, in order of seq.
 
-    No index finds them, so the query walks over touched events too. Each gap that it finds is
-    bookmarked, and not walked over again.
+    No index finds them, so the query walks over touched events too. Each run of seqs without a
+    fresh event is bookmarked, and not walked over again.
     """
     bookmarks, at = view.bookmarks, max(after, view.ledger.fresh_seq - 1)
     for seqs in bookmarks.maybe_fresh(at):
@@ -144,7 +148,7 @@ def as_events(rows: Iterable[EventRow], token: int | None) -> list[Event]:
 
 
 def oldest_fresh(view: View, limit: int) -> list[list[Any]]:
-    """The seq and `since` of each."""
+    """The seq of each, and when it was accepted by the reservoir's own clock (`since`)."""
     source = f"SELECT seq, since {_FRESH_ONLY} LIMIT {limit}"
     fresh = _fresh(view, 0, partial(view.db.table, "seq, since", source))
     return list(islice(fresh, limit))

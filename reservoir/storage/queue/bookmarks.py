@@ -21,12 +21,12 @@ _MAX_RANGES = 128
 
 
 class Bookmarks(Struct, gc=False):
-    # Sorted ranges in which no event is fresh. They stay true, as no event becomes fresh again.
+    # Sorted ranges in which every event has a row of state, and so is not fresh. That stays true.
     touched: tuple[SeqRange, ...] = ()
     # The key sweep's two positions (see `keys`), each as the `first_seq` of a key.
     keys_front: int = 0
     keys_revisited: int = 0
-    # No key, delivered event or dead letter has an earlier `since` than these.
+    # No key, delivered event or dead letter dates from before these times (its `since` column).
     keys_since: float = -math.inf
     delivered_since: float = -math.inf
     dead_letter_since: float = -math.inf

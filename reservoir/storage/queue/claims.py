@@ -84,7 +84,7 @@ def claim(
 
 
 def release_due(write: Write, at_least: int = 0) -> bool:
-    """Make claimable the events whose lease or delay has ended. Returns whether more have."""
+    """Make claimable the events whose lease or delay has ended. True if more may be left."""
     if last_pages.is_on_last_pages(write):
         return False  # there is no room for the change, so `claim` compares the times itself
     limit = max(at_least, write.step_rows)
@@ -121,7 +121,7 @@ def retry(write: Write, leases: SeqsByToken, delay_seconds: float, error: str | 
 
 
 def dead_letter(write: Write, leases: SeqsByToken, error: str | None) -> int | StorageFailed:
-    """Returns a full disk's refusal. If it were raised, the store would spend headroom on it."""
+    """A full disk's refusal is returned. If raised, it would be retried with more headroom."""
     if write.settings.owner is not None:
         raise InvalidRequest("nothing is dead-lettered in an outbox: retry it, or acknowledge it")
     if refusal := last_pages.refuse_dead_letters(write, _count(leases)):

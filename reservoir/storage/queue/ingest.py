@@ -22,7 +22,7 @@ def append(
 ) -> Outcomes:
     """Each batch gets its receipts or its own refusal, as if it had come alone."""
     write.relatch()
-    if write.db.peers.refused(write.now):
+    if write.db.peers.refused(write.now):  # only `_one_by_one` withdraws a recent refusal
         return _one_by_one(write, batches, allowance)
     rows: list[NewRow] = []
     sizes: list[int] = []
@@ -35,7 +35,7 @@ def append(
     if not sizes or _refusal(write, sizes):
         return _one_by_one(write, batches, allowance)
     first_seq = write.ledger.next_seq
-    _count(write, sizes)
+    _add_to_totals(write, sizes)
     if len(rows) == len(batches) == 1:  # a shortcut for one caller with one event
         shared = (first_seq, write.commit_id, write.wall_time, write.now)
         write.db.execute(_insert_sql(1), shared + rows[0])
@@ -62,12 +62,12 @@ def _one_by_one(
             continue
         sizes = [row[0] for row in rows] if batch.keys else batch.sizes
         refusal = _refusal(write, sizes, allowance) if sizes else None
-        _update_posture(write, sizes if refusal and refusal.retryable else [])
+        _share_refusals(write, sizes if refusal and refusal.retryable else [])
         if refusal:
             admission.latch(write.settings.limits, write.ledger, refusal)
             outcomes.append(refusal)
             continue
-        _count(write, sizes)
+        _add_to_totals(write, sizes)
         write.duplicates += len(receipts) - len(rows)
         known.update(new_keys)
         admitted_keys += new_keys.values()
@@ -91,10 +91,11 @@ def _refusal(
     return refusal
 
 
-def _update_posture(write: Write, refused_sizes: list[int]) -> None:
+def _share_refusals(write: Write, refused_sizes: list[int]) -> None:
     """Tell the other handles what has just been refused for want of room, if anything has.
 
-    An earlier refusal that would now fit is forgotten first, before usage can rise again.
+    They report it in their posture. If an earlier refused request would now fit, it is forgotten
+    first, before usage can rise again.
     """
     peers, rows, size = write.db.peers, len(refused_sizes), sum(refused_sizes)
     earlier_rows, earlier_size = peers.refused(write.now) or (0, 0)
@@ -106,7 +107,7 @@ def _update_posture(write: Write, refused_sizes: list[int]) -> None:
         peers.note_refusal(write.now, rows, size)
 
 
-def _count(write: Write, sizes: list[int]) -> None:
+def _add_to_totals(write: Write, sizes: list[int]) -> None:
     rows, size = len(sizes), sum(sizes)
     write.ledger.next_seq += rows
     write.ledger.pending_rows += rows

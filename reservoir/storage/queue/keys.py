@@ -65,7 +65,7 @@ def remember(write: Write, keys: Sequence[KnownKey]) -> None:
 
 
 def shortened_to_seconds(view: View) -> float | None:
-    """How far back keys are known, if the cap has made that less than retention asks."""
+    """How far back keys are known, if `max_keys` has made that less than retention asks."""
     if view.ledger.keys_cut_at is None:
         return None
     window = max(view.now - view.ledger.keys_cut_at, 0.0)
@@ -73,9 +73,10 @@ def shortened_to_seconds(view: View) -> float | None:
 
 
 def find_front(view: View) -> int:
-    """Where a new handle's sweep starts. From zero, a short-lived one might meet only needed keys.
+    """Where a new handle's sweep starts: at the first key that is not needed.
 
-    The search can be slow, so it is done once, on opening, without the write lock.
+    From zero, a short-lived handle might never get past the needed keys. The search can be slow,
+    so it is done once, on opening, without the write lock.
     """
     return int(view.db.value(_FIRST_NOT_NEEDED, (0, _horizon(view)))) - 1
 
@@ -114,7 +115,7 @@ def _any_too_old(view: View) -> bool:
 
 
 def _forget(write: Write, after: int, before: int, looks: int) -> tuple[int, bool]:
-    """One page of the keys between two seqs. Returns how far it got, and whether more is due."""
+    """Sweep up to `looks` keys between two seqs. Returns how far it got, and if more is due."""
     ledger = write.ledger
     cutoff = write.now - lifetime(write.settings.retention.keys)
     page = write.db.table("first_seq, since, needed", _OLDEST, (after, before, looks))

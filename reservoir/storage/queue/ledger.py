@@ -15,7 +15,7 @@ PENDING, REPLAYING, DELIVERED, DEAD_LETTER = range(4)
 
 
 class Ledger(Struct, gc=False):
-    """The columns of `reservoir_ledger`, which `schema` explains."""
+    """The columns of `reservoir_ledger`. `sqlite/schema.py` explains more of them."""
 
     settings: str
     next_seq: int
@@ -30,10 +30,10 @@ class Ledger(Struct, gc=False):
     dead_letter_bytes: int = 0
     key_rows: int = 0
     keys_cut_at: float | None = None
-    quota_latch: str | None = None
-    disk_latch: int = 0
-    headroom_spent: int = 0
-    repairs: int = 0
+    quota_latch: str | None = None  # the quota that keeps admission shut, by its reason code
+    disk_latch: int = 0  # 1 while the disk reserve keeps admission shut
+    headroom_spent: int = 0  # 0 while the headroom is whole; otherwise an `admission.Shortage`
+    repairs: int = 0  # times that a recount has corrected this row
     time: float = 0.0
     wall_time: float = 0.0
     monotonic_time: float = 0.0

@@ -1,4 +1,4 @@
-"""What age and the caps remove, in bounded steps. Each step returns whether more is due.
+"""Removes or expires events past their age or cap, in steps. Each returns whether more is due.
 
 Busy consumers could add delivered events and dead letters faster than maintenance removes them. So
 a call that adds some also removes at least as many, if that many are due.
@@ -84,7 +84,7 @@ def expire_pending(write: Write) -> bool:
 
 
 def _excess_delivered(write: Write) -> tuple[int, int]:
-    """The bytes and the rows over the cap. It counts rows too, or empty events would pile up."""
+    """The bytes and rows over `max_delivered_bytes`. It caps rows too, or empty events pile up."""
     ledger, cap = write.ledger, write.settings.retention.max_delivered_bytes
     if cap is None:
         return 0, 0

@@ -25,16 +25,16 @@ class Transition(NamedTuple):
     sets: str = ""
 
 
-_HELD = "held AND token = :token"
+_HELD = "held AND token = :token"  # this claim was the last to take it, and has not settled it
 _ENDED = "since = :now, due_at = NULL, held = 0"
 _ERROR = "error = coalesce(:error, error)"
 
 ACK = Transition(_HELD, DELIVERED, _ENDED)
 ACK_AND_FORGET = Transition(_HELD, None)
 RETRY = Transition(_HELD, PENDING, f"due_at = :due_at, held = 0, {_ERROR}")
-REJECT = Transition(_HELD, DEAD_LETTER, f"{_ENDED}, {_ERROR}")
+REJECT = Transition(_HELD, DEAD_LETTER, f"{_ENDED}, {_ERROR}")  # `dead_letter`, for any reason
 EXTEND = Transition(_HELD, REPLAYING, "due_at = :due_at")
-FALL_DUE = Transition(
+FALL_DUE = Transition(  # a lease has lapsed, or a retry's delay has ended
     "due_at <= :now", PENDING, f"due_at = 0, lapses = lapses + (state = {REPLAYING})"
 )
 EXPIRE = Transition(f"state = {PENDING}", DEAD_LETTER, f"{_ENDED}, token = NULL, {_ERROR}")
@@ -84,9 +84,9 @@ def apply(write: Write, transition: Transition, seqs: Sequence[int], **values: o
 def claim(
     write: Write, rows: Sequence[EventRow], token: int, due_at: float, fresh_after: int | None
 ) -> None:
-    """Lease events that the caller has just read, fresh or not.
+    """Lease events that the caller has just read. Fresh ones get their first row of state.
 
-    Unless `fresh_after` is None, they include every fresh event from that seq to their last.
+    Unless `fresh_after` is None, `rows` skip no fresh event between that seq and their last.
     """
     values = {"state": REPLAYING, "due_at": due_at, "token": token, "held": 1}
     write.db.execute(_CLAIM, {"seqs": as_json([row[SEQ] for row in rows]), **values})

@@ -181,7 +181,7 @@ def spend_spare(db: Database) -> None:
 
 
 def free_within_file(db: Database, pages: int) -> None:
-    """Grow the database until that many of its pages are free. Only once the spare is spent."""
+    """Grow the database until that many pages are free. Call it only if the spare row is gone."""
     db.execute("INSERT INTO reservoir_spare VALUES (zeroblob(?))", (pages * PAGE_BYTES,))
     spend_spare(db)
 

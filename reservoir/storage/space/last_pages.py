@@ -56,7 +56,7 @@ def room_for_states(write: Write) -> int:
 def fresh_must_wait(write: Write) -> bool:
     """Whether claims must take only events that were tried before, which need no new row.
 
-    This needs many such events. Otherwise one that always fails would hold up all the rest.
+    It is so only while there are many of those, or one that always fails would hold up the rest.
     """
     return (
         room_for_states(write) <= 0
@@ -65,7 +65,7 @@ def fresh_must_wait(write: Write) -> bool:
 
 
 def is_on_last_pages(write: Write) -> bool:
-    """If so, only the oldest few events may change state, since even an existing row can grow."""
+    """Whether only the oldest few events may change state, since even an existing row can grow."""
     return write.disk_is_full and free_pages(write) < _PAGES_LEFT_BY_TRANSACTIONS
 
 

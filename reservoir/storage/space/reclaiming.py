@@ -34,10 +34,10 @@ def make_room(db: Database, headroom: Headroom, path: Path) -> None:
     db.size_limit = faults.file_size_limit()
     while True:
         _had_room(lambda: db.checkpoint(restart=True))
-        _had_room(lambda: _free_pages(db, path))
+        _had_room(lambda: _give_up_spare(db, path))
         if _had_room(lambda: db.checkpoint(restart=True)) or not _release(db, headroom):
             break
-    db.shortage = None  # the ledger has it now
+    db.shortage = None  # it is now recorded in the ledger's `headroom_spent`
 
 
 def largest_database(path: Path, available: int | None, headroom_spent: int) -> int | None:
@@ -127,8 +127,8 @@ def reclaim(write: Write) -> bool:
     return bool(keep < db.pragma("freelist_count") < keep + surplus)
 
 
-def _free_pages(db: Database, path: Path) -> None:
-    """Delete the spare row, and move into its place the pages that the file could not grow for."""
+def _give_up_spare(db: Database, path: Path) -> None:
+    """Delete the spare row. Pages in the WAL that would not fit in the file take its place."""
     with db.transaction():
         if has_spare(db):
             spend_spare(db)

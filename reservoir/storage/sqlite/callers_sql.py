@@ -1,4 +1,4 @@
-"""A caller's own SQL: what it may not touch, and how its errors are told."""
+"""A caller's own SQL: what it may not touch, and how its errors are reported."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -102,8 +102,8 @@ class CallersSql:
     def execute(self, db: "Database", sql: str, params: Params) -> Rows:
         self._watching = True
         try:
-            # A cached statement is not authorized again. The comment keeps a caller's text from
-            # matching one of the core's.
+            # A cached statement is not authorized again. The added "--" keeps the caller's SQL
+            # from matching one of the core's own statements in the cache.
             return Rows(db.execute(sql + "\n--", params).fetchall())
         except apsw.AuthError:
             raise InvalidRequest(

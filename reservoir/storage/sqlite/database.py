@@ -60,8 +60,8 @@ class Database(apsw.Connection):
             """PRAGMA fullfsync = ON; PRAGMA checkpoint_fullfsync = ON; PRAGMA foreign_keys = ON;
             PRAGMA temp_store = MEMORY; PRAGMA secure_delete = OFF; PRAGMA cache_size = -8192"""
         )
-        # This replaces SQLite's own checkpoints, which hide their errors.
-        self.set_wal_hook(Database._committed)
+        # The hook turns off SQLite's own checkpoints, which hide their errors. `commit` does them.
+        self.set_wal_hook(Database._note_wal_pages)
 
     def wait_for_locks(self, seconds: float) -> None:
         self._busy_ms = round(seconds * 1000)
@@ -107,7 +107,10 @@ class Database(apsw.Connection):
             self._max_pages = max_pages
 
     def commit(self) -> int:
-        """Commit, and so sync the WAL. Returns the `data_version` of what was committed."""
+        """Commit. Returns the `data_version` of what was committed.
+
+        This is the sync: with `durability="full"`, SQLite syncs the WAL before COMMIT returns.
+        """
         started = time.perf_counter()
         try:
             self.execute("COMMIT")
@@ -196,7 +199,7 @@ class Database(apsw.Connection):
         return shortage
 
     @staticmethod
-    def _committed(connection: Any, name: str, wal_pages: int) -> int:
+    def _note_wal_pages(connection: Any, name: str, wal_pages: int) -> int:
         connection._wal_pages = wal_pages
         return apsw.SQLITE_OK
 

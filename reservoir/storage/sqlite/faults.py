@@ -50,7 +50,7 @@ def failure(error: Exception, shortage: Shortage | None = None) -> StorageFailed
 
 
 def commit_failure(error: apsw.Error, shortage: Shortage | None = None) -> ReservoirError:
-    """A commit whose frames were all written may be found after a restart, synced or not."""
+    """If COMMIT fails after writing all of its pages to the WAL, a restart may still find it."""
     if isinstance(error, apsw.ConstraintError):
         return ReservoirError("conflict", str(error))  # a caller's deferred foreign key
     if isinstance(error, apsw.IOError) and _code(error) != apsw.SQLITE_IOERR_WRITE:

@@ -60,7 +60,7 @@ class Peers:
         self._memory, self._inode = bytearray(_BYTES), None
 
     def may_take_lock(self) -> bool:
-        """Whether no other process has a better claim to the write lock."""
+        """Whether no other process has waited long enough to get the write lock first."""
         now = time.monotonic()
         if not _is_kept(_TIME.unpack_from(self._memory, _ANYONE_WAITS_AT)[0], now):
             return True
@@ -89,7 +89,7 @@ class Peers:
             self._put(_PLACES_AT + self._place * _PLACE.size, _PLACE.pack(0, 0))
 
     def refused(self, now: float) -> tuple[int, int] | None:
-        """The most rows and the most bytes that were asked for in the present run of refusals."""
+        """The most rows and the most bytes of any refused request, if a refusal is recent."""
         at, rows, size = _REFUSAL.unpack_from(self._memory, _REFUSAL_AT)
         return (rows, size) if _is_recent(at, now) else None
 

@@ -2,7 +2,7 @@
 
 There is no lock here, since an interrupt could leave one held. Instead, a borrower records its loan
 and then checks for a pause, while a pause sets its flag and then checks for loans. So if they race,
-at least one sees the other. A returning loan and a close do the same.
+at least one sees the other. Returning a connection and closing the pool work in the same way.
 """
 
 import threading
