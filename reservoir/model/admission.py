@@ -9,10 +9,14 @@ The first rule that applies decides. Exactly at a limit is accepted.
     free space is unknown, and that is to refuse      disk_unknown
     the headroom is spent, or the disk is too full    storage_full
 
-A latch keeps admission shut for a while, so that it does not open and shut with every event. A
-quota latches when it refuses, until usage falls to `resume_ratio` of it. The reserve latches when
-free space falls to `reserve_bytes`, until it is back at `resume_bytes`. While free space is
-unknown, the reserve's latch stays as it is.
+A latch keeps admission shut for a while, so that it does not open and shut with every event. If
+`resume_ratio` is below its default of 1, a quota latches when it refuses, until usage falls to that
+share of it. The reserve latches when free space falls to `reserve_bytes`, until it is back at
+`resume_bytes`. While free space is unknown, the reserve's latch stays as it is. The headroom is
+space that is held back for draining a full disk.
+
+`storage/queue/ingest.py` applies the rules: `oversize` is the first, and `refusal` has the rest.
+It lets a `transaction(draining=True)` past all but `event_too_large`, within an `Allowance`.
 """
 
 from collections.abc import Sequence
@@ -188,7 +192,6 @@ def latch(limits: Limits, usage: Usage, refused: ReservoirError) -> None:
 
 
 def disk_is_full(available: int | None) -> bool:
-    """Whether the disk is, for practical purposes, full."""
     return available is not None and available < MARGIN_BYTES
 
 

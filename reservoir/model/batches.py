@@ -25,9 +25,9 @@ NewRow = tuple[int, str | None, str, str | None, bytes]
 class Key(NamedTuple):
     """An idempotency key, and the bodies that it covers. Hashes make every key the same size."""
 
-    name: str
-    digest: str
-    events: int
+    name: str  # a hash of the caller's key
+    digest: str  # a hash of the bodies
+    events: int  # how many it covers
 
 
 class Batch(Struct, gc=False):

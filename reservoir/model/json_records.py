@@ -47,7 +47,7 @@ class Malformed(Exception):
 
 
 def foreign_encoding(head: bytes) -> str | None:
-    """The name of what a text is in, if that is gzip, UTF-16 or UTF-32 instead of UTF-8."""
+    """Returns "gzip", "UTF-16" or "UTF-32" if the text begins like one of those, or else None."""
     # A pipe may so far have given only one of the two bytes that mark gzip.
     if head[:2] in (b"\x1f", b"\x1f\x8b"):
         return "gzip"

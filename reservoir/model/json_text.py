@@ -1,4 +1,4 @@
-"""Checks that bytes are JSON without parsing them, so that every input accepts the same texts."""
+"""Checks that bytes are JSON, without building values. The server and the commands share it."""
 
 import re
 

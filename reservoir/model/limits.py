@@ -109,7 +109,7 @@ def lifetime(retention: float | timedelta | None) -> float:
 
 
 def resume_bytes(limits: Limits) -> int | None:
-    """The free space at which a tripped reserve reopens."""
+    """The free space at which admission reopens, after the reserve has shut it."""
     if limits.reserve_bytes is None:
         return None
     if limits.resume_bytes is None:

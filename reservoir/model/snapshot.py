@@ -13,8 +13,8 @@ class Snapshot:
     version: int = 1
 
     admitting: bool
-    limiting: str | None
-    action: str | None
+    limiting: str | None  # the reason code, while events are refused
+    action: str | None  # what an operator can do about it
     limits: Limits
     retention: Retention
     owner: str | None
@@ -49,7 +49,7 @@ class Snapshot:
     # Since any process last finished a whole pass of maintenance; None if none is known to have.
     maintenance_age_seconds: float | None = None
 
-    # The rest counts what this process has seen since it opened the file.
+    # The rest counts what this handle has seen since it was opened.
     events_accepted: int
     events_duplicate: int
     events_acknowledged: int
