@@ -42,7 +42,7 @@ class LeaseHolder:
         return events
 
     async def _claim_later(self, depth: float) -> list[Event]:
-        """Claim one event at about `depth`. If none is due there, look ever nearer the oldest."""
+        """Claim one event near `depth` (0 is the oldest, 1 the newest), or else an older one."""
         oldest = await self._buffer.events(state="pending", limit=1)
         if not oldest:
             return []
@@ -64,7 +64,7 @@ class LeaseHolder:
                 await self._buffer.extend(events, lease_seconds=self._settings.lease_seconds)
 
     async def record(self) -> None:
-        """Write all outcomes so far. Those that storage refuses stay for the next call."""
+        """Ack, retry or dead-letter as decided. What storage refuses stays for the next call."""
         alike: defaultdict[tuple[Action, str | None, float], list[Event]] = defaultdict(list)
         for action, events, error, delay_seconds in self.unrecorded:
             alike[action, error, delay_seconds] += events

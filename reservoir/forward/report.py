@@ -70,7 +70,7 @@ class Report:
         self._warn("forwarding waits for storage: %s. %s", error, error.action)
 
     def _warn(self, message: str, *arguments: object) -> bool:
-        """Log `message` unless it was logged lately, and say whether it was."""
+        """Log `message` and return True, unless it was logged lately."""
         if not self._throttle.allows(message):
             return False
         log.warning(message, *arguments)

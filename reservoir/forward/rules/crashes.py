@@ -5,8 +5,9 @@ earns the event a *crash test*: straight after another event was delivered, a ma
 its error, and it is sent with nothing else claimed. If it is claimed again with that marker and
 one more lapse, the process died in the test. An ordinary failure overwrites the marker.
 
-Tests are slow, so each start spends only a moment on them and sends the other events as usual.
-If one of those crashes the process, the next start has fewer events before it, and more time.
+Tests are slow, so after a restart they get only `TEST_SECONDS_PER_LAPSE` for each lapse, and the
+other events are sent untested. If one of those crashes the process, it is nearer the front after
+the next restart, and its extra lapse allows more time for tests.
 
 Sometimes no other event can be delivered first: in strict order, or with nothing else pending.
 With a remote downstream there is then no test, since it is far likelier to hang than an event is
@@ -19,12 +20,12 @@ import re
 from reservoir.model.events import Event
 
 TEST_SECONDS_PER_LAPSE = 0.5
-MIN_TEST_SECONDS = 0.01  # for the commits around a send, however quick that is
+MIN_TEST_SECONDS = 0.01  # the least that a test counts as, because of the commits around its send
 SURVIVAL_SECONDS = 1.0
-# When every claimed event has this many times `max_lapses`, none is expected to be delivered.
+# If every claimed event has lapsed this many times `max_lapses`, expect none to be delivered.
 HOPELESS_FACTOR = 3
 
-# Files hold this text, so it cannot be reworded.
+# Existing databases hold this text, so it cannot be reworded.
 _MARKER = "sent alone after {} lapsed leases and {} crashes of its own"
 _MARKER_PATTERN = re.compile(_MARKER.format(r"(\d{1,18})", r"(\d{1,18})"))
 
@@ -47,7 +48,7 @@ class Crashes:
         return has_time or _crashes_in_tests(event) > 0
 
     def choose(self, events: list[Event], *, just_delivered: bool) -> tuple[Event, str | None]:
-        """Which event to send alone, when the first needs a test, and the marker to store on it.
+        """The first event needs a test. Returns the event to send alone now, and its marker.
 
         With no marker, the send is not a test: it is for the delivery that must come before one.
         """

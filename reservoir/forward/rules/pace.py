@@ -23,7 +23,7 @@ from reservoir.forward.sinks.base import Failure, FailureKind
 
 MIN_CHECK_AFTER = 3  # failures of untried events in a row
 MAX_CHECK_AFTER = 1_000
-STALL_SECONDS = 0.25  # a send this slow no longer keeps others out of the window
+STALL_SECONDS = 0.25  # after this long, the slow start lets another send go without an answer
 RATE_SLACK_SECONDS = 0.01  # timers fire late; without it a high rate would not be reached
 
 
@@ -66,7 +66,7 @@ class Pace:
 
     def answered(self) -> None:
         """An event was delivered or rejected. A wait that has begun still runs to its end."""
-        # An answered check shows a run of bad events, so go twice as far before the next check.
+        # An answer while CHECKING shows that the events were bad, so next time allow twice as many.
         doubled = min(2 * self._check_after, MAX_CHECK_AFTER)
         self._check_after = doubled if self.state is PaceState.CHECKING else MIN_CHECK_AFTER
         self.state = PaceState.FLOWING

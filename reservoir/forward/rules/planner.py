@@ -4,8 +4,8 @@ A probe is the newest event, which is the least likely to share a fault with the
 both ends of the backlog are bad, every other probe is picked at random.
 
 A rejected probe shows that the downstream is at least there, and rejections are cheap. So instead
-of the random probe a *search* follows: the next `SEARCH_EVENTS` of a walk round the backlog, sent
-one by one. That finds even a single good event among thousands of bad ones.
+of the random probe a *search* follows: up to `SEARCH_EVENTS` more probes, in order of seq, from
+where the last search stopped. That finds even a single good event among thousands of bad ones.
 """
 
 import math

@@ -23,6 +23,7 @@ a sign that the fault is the event's:
 A batch is never dead-lettered: it is split until one event stands alone. In strict order there
 are no strikes, since no later event may be sent. In an outbox nothing is dead-lettered. Apart
 from the forwarder, a pending retention or another consumer can also dead-letter an event.
+If a full disk has no room for a dead letter, `forward/leases.py` retries the event instead.
 
 When failures look like an outage, the loop backs off: it gives its events back to the file, and
 sends one event (a *probe*) after each wait, until one gets through. `pace.py` says when to send,
@@ -140,8 +141,8 @@ class Policy:
     def _enqueue(self, events: list[Event]) -> None:
         needs_two_deliveries = self._strikes.needs_two_deliveries
         if events and needs_two_deliveries(events[0].seq):
-            # The first event's next strike needs two deliveries just before it. The probe that
-            # ended the backoff was one, so another event goes ahead of it to make two.
+            # The first event can get its next strike only after two deliveries in a row (see
+            # `strikes.py`). The probe that ended the backoff was one, so send another event first.
             others = (n for n, event in enumerate(events) if not needs_two_deliveries(event.seq))
             events.insert(0, events.pop(next(others, 0)))
         sends: list[list[Event]] = []
@@ -180,7 +181,7 @@ class Policy:
         event = self._queue.ready[0][0]
         if self.in_flight and self._goes_alone(event):
             return math.inf
-        # While suspects wait for deliveries and few other events are left, those go one by one.
+        # While failed events wait for a delivery and few others are left, send those one by one.
         # Each delivery can then give a strike, where a burst of them would give only one.
         scarce = self._planner.backlog_is_short and bool(self._queue.kept_bytes)
         one_by_one = scarce and event.seq not in self._queue.kept_bytes
@@ -289,7 +290,7 @@ class Policy:
         took_seconds = now - send.started_at
         if not backing_off:
             suspect.failing_seconds += max(delay, took_seconds)
-        # A lapsed event may carry a crash test's marker, which only giving it back overwrites.
+        # A lapsed event's stored error may mark a crash test. Only giving it back overwrites that.
         may_keep = self._strikes.has_too_few(suspect) and not (backing_off or event.lapses)
         if took_seconds > SLOW_FAILURE_SECONDS:
             # An event that hangs stays away for as long as it hung, or it would crowd others out.

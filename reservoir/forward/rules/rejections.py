@@ -1,4 +1,4 @@
-"""Tells rejected events from a downstream that rejects everything, as after a bad deploy.
+"""Limits the harm of a downstream that rejects every event, as it may after a bad deploy.
 
 Only `max_rejections` events in a row are dead-lettered, and a delivery starts the count again.
 That delivery must have been sent after those rejections: one that was already under way says
@@ -25,8 +25,8 @@ class Rejections:
 def earlier_run(dead_seqs: Set[int], oldest_unsettled: int) -> int:
     """How many were dead-lettered in a row before this start. A restart must not reset that.
 
-    The file does not say in which order events ended. They are sent oldest first, so the run is
-    taken to be the dead letters from the last gap before the oldest unsettled event onwards.
+    The file does not say in which order events ended. They are sent oldest first, so count the
+    unbroken run of dead letters just before the oldest unsettled event, and all those after it.
     """
     start = oldest_unsettled
     while start - 1 in dead_seqs:

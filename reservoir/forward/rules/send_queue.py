@@ -50,7 +50,7 @@ class SendQueue:
         return self._waiting[0][0] if self._waiting and not self.ready else math.inf
 
     def end_waits(self, now: float) -> None:
-        """Give back the events that waited in vain, which stores their errors for operators."""
+        """Give back the events whose wait saw no delivery. That stores their errors in the file."""
         while self.wait_ends_at() <= now:
             *_, event, error = heapq.heappop(self._waiting)
             self.give_back([event], error)

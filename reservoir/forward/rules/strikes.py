@@ -3,10 +3,10 @@
 Failing proves nothing, since everything fails in an outage. A failure is a *strike* only if the
 delivery of another event shows that the downstream was working at the time:
 
-    kind      a strike if another event was delivered
-    outage    never
-    failed    during the send, or after it with no backoff in between
-    dropped   the same, or just before it: if an event crashes the downstream, no delivery follows
+    FailureKind   It is a strike if another event is delivered...
+    FAILED        during the send, or after it with no backoff in between
+    DROPPED       then, or just before the send: no delivery follows if the downstream has crashed
+    OUTAGE        (it is never a strike)
 
 A delivery just before is otherwise not enough, because an overloaded service often takes one
 request after a pause and fails the next, whichever events they are. For the same reason, every
@@ -45,7 +45,7 @@ class Strikes:
         self._settings = settings
         self.suspects: OrderedDict[int, Suspect] = OrderedDict()
         self.deliveries = 0
-        self._unconfirmed: set[int] = set()  # failed events that the next delivery strikes
+        self._unconfirmed: set[int] = set()  # failed events that get a strike at the next delivery
         self._deliveries_in_a_row = 0
         self._strikes_of_delivered: deque[int] = deque(maxlen=SAMPLE_DELIVERIES)
 

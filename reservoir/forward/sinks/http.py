@@ -144,7 +144,7 @@ class HttpSink(Sink):
             await session.close()
 
     def _is_line(self, event: Event) -> bool:
-        """Whether it can go in a batch, which would lose its headers and break their signature."""
+        """Whether it can go in a batch. A batch would lose kept headers, such as a signature."""
         if self.batch_events == 1 or event.headers:
             return False
         media_type = event.content_type.partition(";")[0].strip().lower()
@@ -193,7 +193,7 @@ class HttpSink(Sink):
 
 
 def _is_a_proxys_error(status: int, headers: Mapping[str, str]) -> bool:
-    """The downstream's own 502 looks the same. Counting it too errs towards keeping the event."""
+    """The downstream's own 502 also matches. That is safe, since an outage keeps the event."""
     return (
         status in _PROXY_STATUSES
         or "X-Squid-Error" in headers

@@ -1,6 +1,6 @@
-"""aiohttp's client, changed to replace old connections and to tell the status of a broken reply.
+"""aiohttp's client, changed to replace old connections and to report a broken reply's status.
 
-aiohttp tells the status only if it can parse all that arrived with it. But a downstream that has
+aiohttp gives the status only if it can parse all that arrived with it. But a downstream that has
 said 200 has taken the event, and would be sent it for ever if a bad header or chunk hid that. So
 the status line is read here, before aiohttp's parser sees it.
 """
