@@ -50,7 +50,7 @@ class _Upload:
         # A list is used because hundreds of growing buffers would fragment the heap.
         self.chunks: list[bytes] = []
         self.size = 0
-        # Each byte moves this time on, at MIN_BYTES_PER_SECOND, but never past the present.
+        # The time until which it has kept up with MIN_BYTES_PER_SECOND; never past the present.
         self.kept_up_until = asyncio.get_running_loop().time()
         self.dropped: ReservoirError | None = None
 
@@ -116,7 +116,7 @@ class BodyReader:
             self._drop(upload, ReservoirClosed("the server stopped before the body had arrived"))
 
     async def _receive_inflated(self, request: web.Request, limit: BodyLimit) -> bytes:
-        """For gzip that the application we are mounted in has inflated, missing any truncation."""
+        """The application that we are mounted in has inflated the gzip, even if it was cut off."""
         body = await self._receive(request, limit, limit.max_bytes)
         # Truncation makes a JSON object or array invalid, so the handler will notice it.
         is_json = media_type(request.headers.get(hdrs.CONTENT_TYPE, "")) == "application/json"

@@ -12,7 +12,7 @@ from reservoir.model.errors import ReservoirError
 from reservoir.model.limits import MAX_INTEGER
 
 _TOKEN = re.compile(r"[0-9a-f]{1,16}(\.[0-9a-f]{1,16}(-[0-9a-f]{1,5})?)+")
-# This is above a reply's limit, since a claim on an outbox always takes whole commits.
+# Above the usual limit on a reply's events, which a claim on an outbox passes to end a commit.
 _MAX_SEQS = 100_000
 
 

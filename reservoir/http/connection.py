@@ -120,7 +120,7 @@ class _HttpProtocol(web.RequestHandler):
         self.shared = shared
         self.body: StreamReader = EMPTY_PAYLOAD  # of the newest request
         self.input_ended = False
-        self.kept_up_until = self._loop.time()
+        self.kept_up_until = self._loop.time()  # since then the client has been idle or too slow
         self._answered = 0
         self._headers_timer: asyncio.TimerHandle | None = None
 

@@ -30,7 +30,7 @@ class Setting:
     help: str
     # The target's name for the setting, where `Section.keyword` would not find it.
     keyword: str | None = None
-    # Only for a section without a target.
+    # Used only in a section without a target, since a target has its own defaults.
     default: Any = None
     required: bool = False
 

@@ -51,8 +51,8 @@ class ConsumeRoutes:
         deadline = time.monotonic() + asked.wait_seconds
         while not events and (left_seconds := deadline - time.monotonic()) > 0:
             events = await claim(wait_seconds=min(left_seconds, _WAIT_SLICE_SECONDS))
-            # A client that left looks the same as one that only shut its sending side. Both get
-            # the events that were due at once, but after a wait the client has most likely left.
+            # A client that left looks the same as one that only shut its sending side. Before any
+            # wait, assume that it still listens. After a wait, assume that it has left.
             if (gone := should_not_wait(request)) or self._gate.closing:
                 break
         if events and gone:
