@@ -34,7 +34,8 @@ def claim(objects: Layout, epoch: int, store_id: str, base_seq: int) -> bool:
 
 
 def confirm(account: Account, *, thorough: bool = False, afresh: bool = False) -> None:
-    """Raise `Fenced` unless this store owns the objects. It costs two reads unless `thorough`."""
+    """Raise `Fenced` unless this store owns the objects. `thorough` also checks their history."""
+    # Every pass calls this, so in the usual case it reads only two objects.
     known = account.meta()
     was_fenced = "fenced" in known
     if not known["epoch"]:

@@ -39,7 +39,10 @@ def watch_admission(account: Account) -> None:
 
 
 def resume_if_admitting(account: Account) -> bool:
-    """Restart the lease clock. Mirror first: a nearly full outbox is open, yet refuses most."""
+    """Restart the lease clock if writes are admitted again.
+
+    Call it after mirroring: a nearly full outbox counts as admitting, yet refuses most writes.
+    """
     clock = account.lease_clock
     if clock.refused_since_ms is None or not account.reservoir.snapshot().admitting:
         return False
@@ -55,7 +58,7 @@ def expire(account: Account) -> int:
 
 
 def _pull_in_deadlines(account: Account) -> None:
-    """If the wall clock is set back a day, a dead holder must not keep its item for that day."""
+    """If the wall clock is set back a day, sessions and leases must not last a day longer."""
     timeout_ms = milliseconds(account.settings.session_timeout_seconds)
 
     def restart(table: Table, write: RowWrite, row: Row) -> None:

@@ -1,4 +1,4 @@
-"""Emptying the outbox: bodies are uploaded as blobs, and changes as tail objects.
+"""Emptying the outbox. Each body (a large field) is one object; changes go into tail objects.
 
 klappy://canon/constraints/ars-bounded-storage#P4
 """

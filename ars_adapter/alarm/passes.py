@@ -40,7 +40,7 @@ class AlarmReport:
 
 
 class _Backoff:
-    """Slows the retries of a costly step, which would otherwise move a snapshot at every pass."""
+    """Spaces out the retries of a failing step, each of which transfers a whole snapshot."""
 
     def __init__(self, step: str, clock: Clock) -> None:
         self._step, self._clock = step, clock
@@ -80,7 +80,7 @@ class Alarm:
         with self._exclusively():
             account.records.forget()
             before = account.meta()
-            if full:  # Record the request first, so that a later pass meets it if this one fails.
+            if full:  # Record the request first, so that a later pass does it if this one fails.
                 account.note(snapshot_wanted=1)
             if "fenced" not in before:
                 with _deferred(failures):

@@ -35,11 +35,11 @@ from ars_adapter.model.tables import (
 from ars_adapter.objects import formats
 from reservoir import Reader
 
-# Readers hold a whole segment in memory. A run's line is long: it has its seed and its pointers.
+# Readers hold a whole segment in memory. Other rows can be long: a run's includes its seed.
 _SEGMENT_LOG_ROWS = 30_000
 _SEGMENT_OTHER_ROWS = 10_000
 _SEGMENT_BYTES = 16_000_000
-# The keys become removal events in one commit, and a full outbox takes only small commits.
+# One commit lists the ids of all the removed rows, and a full outbox takes only small commits.
 _SEGMENT_KEY_BYTES = 500_000
 
 _CHOSEN = "IN (SELECT value FROM json_each(?1))"
@@ -151,7 +151,7 @@ def _rotate_segment(account: Account, table: Table, rows: int, size: int) -> _Ch
 
 
 def _choose(db: Reader, table: Table, rows: int, size: int) -> _Choice:
-    """The oldest rows that meet the excess, or as many of them as one segment takes."""
+    """The oldest rows that add up to `rows` and `size`, or as many as one segment takes."""
     is_log = table is LOG_ENTRIES
     place, most = (table.key, _SEGMENT_LOG_ROWS) if is_log else (table.ended, _SEGMENT_OTHER_ROWS)
     if size <= 0:

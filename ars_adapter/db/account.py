@@ -61,7 +61,7 @@ class Account:
                 limit = self.settings.max_body_bytes
                 write = RowWrite(tx, self.objects, provenance, self.now_ms(), limit)
                 yield write
-                # A draining write gets in even while others are refused, so it ends no pause.
+                # A draining write gets in while others are refused, so the lease clock ignores it.
                 admitted = bool(write.events) and not draining
                 resuming = admitted and self.lease_clock.refused_since_ms is not None
                 if resuming:
@@ -76,7 +76,7 @@ class Account:
             self.lease_clock.admitting_at_ms = write.now_ms
 
     def save_pause(self) -> None:
-        """Record since when writes have been refused, so that the pause outlasts this process."""
+        """Record since when writes have been refused, so that a restart keeps the clock paused."""
         since_ms = self.lease_clock.refused_since_ms
         if since_ms not in (None, self.lease_clock.saved_since_ms):
             self.note(refused_since_ms=self.lease_clock.refused_since_ms)

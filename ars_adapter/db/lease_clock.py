@@ -16,8 +16,8 @@ class LeaseClock:
         since: int | None = schema_meta.read(db).get("refused_since_ms")
         # A refused write cannot record its own refusal, so a pause begins in memory.
         self.refused_since_ms = since if since and since >= _stored(db)[1] else None
-        self.saved_since_ms = self.refused_since_ms
-        self.admitting_at_ms = now_ms
+        self.saved_since_ms = self.refused_since_ms  # what the file says of that
+        self.admitting_at_ms = now_ms  # when writes were last known to be admitted
 
     def paused_ms(self, db: Queryable, now_ms: int) -> int:
         """All the time for which writes have been refused, up to now."""
@@ -35,7 +35,7 @@ class LeaseClock:
             self.refused_since_ms = since_ms
 
     def record_resumption(self, write: RowWrite) -> None:
-        """Make up for the pause. Call `resumed` once this has committed."""
+        """Add the pause to the stored `paused_ms`. Call `resumed` once this has committed."""
         paused_ms = self.paused_ms(write.tx, write.now_ms)
         if paused_ms != _stored(write.tx)[0]:
             write.put(LEASE_CLOCK, {"id": 1, "paused_ms": paused_ms, "resumed_at_ms": write.now_ms})

@@ -50,7 +50,7 @@ class Records:
         return b"".join(stream_verified(self._objects, ref, digest))
 
     def body_if_sound(self, row: Row, name: str) -> bytes:
-        """A loader for lists, where one body that is gone for good must not hide the rest."""
+        """Like `body`, for lists: a missing or damaged one is left out, and the list goes on."""
         try:
             return self.body(row, name)
         except ObjectDamaged as error:

@@ -130,14 +130,14 @@ class RowWrite:
         )
 
     def body_in_hand(self, row: Row, name: str) -> bytes:
-        """A loader for a write's own reply, which may not wait for the object store."""
+        """A body that this write has just stored. Its reply may not wait to fetch any other."""
         if (body := self._bodies.get(row[f"{name}_sha256"])) is None:
             raise Omitted("It is large and did not change; read the record to get it.")
         return body
 
     def submit(self, *, draining: bool) -> None:
-        """Append the events as one batch, so that a write that can never fit is told so."""
-        # A checkout or an expiry must get in even if it exceeds a small quota, so it goes singly.
+        """Append the events as one batch, so that one that can never fit is `batch_too_large`."""
+        # A checkout or an expiry must get in even past a small quota, so its events go one by one.
         one_by_one = draining and not self._bodies
         for batch in ([event] for event in self.events) if one_by_one else [self.events]:
             self.tx.append_many(batch, content_type="application/json")

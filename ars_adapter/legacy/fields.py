@@ -92,7 +92,7 @@ class Fields:
             ) from None
 
     def word(self, names: str, meanings: Mapping[str, str]) -> str | None:
-        """Translate a value by `meanings`. Unless it needed no translation, `extra` keeps it."""
+        """Translate a value by `meanings`. If that changes it, `extra` keeps the original."""
         name = self.find(names)
         if name is None or not isinstance(given := self.left[name], str):
             return None

@@ -18,7 +18,7 @@ from ars_adapter.nouns.noun import milliseconds
 from ars_adapter.store import ArsStore
 from reservoir import ReservoirError
 
-# Owns the source's row in blob_refs. That row marks the account as imported, even after a restore.
+# The `owner_table` in blob_refs of the file's copy. It marks an import, even after a restore.
 _OWNER = "legacy"
 
 _LIVE = {SESSIONS: "open", LEASES: "active", RUNS: "running"}
@@ -127,5 +127,5 @@ def _completed(account: Account, write: RowWrite, table: Table, given: Row) -> R
         return row | {"ended_at_ms": write.now_ms if ended_ms is None else ended_ms}
     if ended_ms is not None:
         row["extra"] = {"ended_at_ms": ended_ms, **(row["extra"] or {})}
-    # The term starts anew, because nobody could send a heartbeat while the old store was frozen.
+    # It gets a full timeout, because nobody could send a heartbeat while the old store was frozen.
     return row | {"deadline_ms": account.lease_clock.now_ms(write) + lasts_ms}

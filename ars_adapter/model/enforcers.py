@@ -65,7 +65,7 @@ class ResidentUsage(NamedTuple):
 
 
 class Excess(NamedTuple):
-    """What has to leave a table: the oldest rows, until all three are met."""
+    """A table's oldest rows must leave: this many, this many bytes, and all that are this old."""
 
     rows: int
     bytes: int

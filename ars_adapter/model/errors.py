@@ -33,7 +33,7 @@ class ObjectsUnreachable(ObjectsFailed):
 
 
 class ObjectDamaged(ObjectsFailed):
-    """The store answered, but the object is not what was written."""
+    """The directory or bucket answered, but the object is not what was written."""
 
     def __init__(self, key: str, problem: str = "is damaged: its hash does not match") -> None:
         action = "Put back a good copy of the object; `ars verify` lists all that are affected."

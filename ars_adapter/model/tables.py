@@ -10,7 +10,7 @@ Row = dict[str, Any]
 
 
 class Body(NamedTuple):
-    """A field of any size. If it is too large for its row, the POINTER columns replace it."""
+    """A field of any size. If too large for its row, it is an object that POINTER columns name."""
 
     is_text: bool = False  # otherwise any JSON value
     always_offloaded: bool = False  # such a field has no inline column
@@ -89,10 +89,10 @@ DRIVER_FLIGHTS = _record(
 )
 DRIVER_KV = _record("driver_kv", "driver_kv", "key created_at_ms updated_at_ms", value=JSON)
 
-BLOB_REFS = Table(
+BLOB_REFS = Table(  # its `digest` is a short preview for people, not a hash
     "blob_refs", ("id", "owner_table", "owner_id", "ref", "bytes", "sha256", "digest")
 )
-SEGMENTS = Table(
+SEGMENTS = Table(  # the segments of every table that rotates, not only of the log
     "archived_log_segments",
     (
         *("ref", "table_name", "from_seq", "to_seq", "first_key", "last_key"),

@@ -1,4 +1,4 @@
-"""The state of the caller's driver: a row for each flight and key, never one value for it all.
+"""The caller's own state, which the adapter only stores: a row for each "flight" and each key.
 
 klappy://canon/constraints/ars-bounded-storage#P1
 """

@@ -24,7 +24,7 @@ N = TypeVar("N", bound="Noun")
 
 
 class NotResident(Exception):
-    """A write's record is not in the database. `run` checks the segments after the rollback."""
+    """A write's record is not in the database. After the rollback, `run` sees if it was rotated."""
 
     def __init__(self, table: Table, key: str) -> None:
         self.table, self.key = table, key

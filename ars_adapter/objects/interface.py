@@ -27,7 +27,7 @@ class ObjectStore(Protocol):
         """Remove the object if it is there."""
 
     def prepare(self) -> None:
-        """Make the store itself, where that is possible. Only a new account asks for this."""
+        """Make the directory; a bucket is never made. Only a new account asks for this."""
 
 
 Location = str | os.PathLike[str] | ObjectStore

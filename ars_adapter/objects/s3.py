@@ -81,7 +81,8 @@ class S3Store:
 
 def _put_if_absent(client: obstore.store.S3Store, key: str, content: bytes) -> None:
     # MinIO drops a connection without notice after refusing a conditional PUT, which cuts off the
-    # next request. obstore resends any other kind. This one is safe too, as callers read back.
+    # next request. obstore resends every request but a conditional PUT. Resending that is safe
+    # here, because a caller who finds the key taken reads the object back.
     for pause_seconds in (*_RESEND_PAUSES_SECONDS, None):
         try:
             client.put(key, content, mode="create")

@@ -36,7 +36,7 @@ class History:
         self._objects = objects
         self._until_seq = until_seq
         self._base_seq = cache(lambda epoch: int(read_epoch(objects, epoch)["base_seq"]))
-        # Tails are written before a snapshot, so tails listed last reach every listed snapshot.
+        # List the tail objects last: a snapshot is written after those that lead up to it.
         epochs, self._snapshots, self.tails = objects.epochs(), objects.snapshots(), objects.tails()
         epochs += [epoch for epoch, _, _ in (*self._snapshots, *self.tails)]
         if not epochs:

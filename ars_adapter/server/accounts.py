@@ -17,7 +17,7 @@ from reservoir import CapacityRefused, InvalidRequest, ReservoirError
 log = logging.getLogger(__name__)
 
 LAST_PASS_SECONDS = 4.0
-# The four more are for an alarm pass, a verify, a status read, and opening or closing.
+# The other four threads are for an alarm pass, a verify, a status read, and opening or closing.
 _THREADS_PER_ACCOUNT = WRITES_AT_ONCE + READS_AT_ONCE + 4
 # A write that names one of these needs a record that no new account has.
 _RECORD_IDS = ("session_id", "lease_id", "run_id")
