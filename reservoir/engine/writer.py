@@ -21,8 +21,9 @@ statement is where SQLite syncs the write-ahead log to disk, unless `durability`
     the transaction fails         it is rolled back, and each request is tried again alone
     the write lock stays taken    all get `storage_busy`, and nothing was stored
     the sync fails                all get `outcome_unknown`; a retry here could store a second copy
-    the disk is full              appends get `storage_full`. Other work may use the headroom, and
-                                  a large acknowledgement is done in parts (`storage/space/`)
+    the disk is full              appends get `disk_reserve` or `storage_full`. Other work may use
+                                  the headroom (`storage/space/`), and a large acknowledgement is
+                                  done in parts, each a request of its own
     the file is damaged           appends get `storage_corrupt`; other work is still tried
     the caller is interrupted     it gets the interrupt, and its request is stored whole or not at
                                   all. The rest of a group that it led get `outcome_unknown`
