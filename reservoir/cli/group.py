@@ -5,10 +5,10 @@ import click
 from reservoir.cli.append import append
 from reservoir.cli.dead_letters import dead_letters
 from reservoir.cli.kit.flags import CONTEXT_SETTINGS
+from reservoir.cli.maintenance import backup, check, prune
 from reservoir.cli.settings import CliSettings
 from reservoir.cli.sources import ReservoirCommand
 from reservoir.cli.status import status
-from reservoir.cli.upkeep import backup, check, prune
 
 
 @click.command(cls=ReservoirCommand, sections=CliSettings.__bases__)
