@@ -9,7 +9,7 @@ from reservoir.model.events import Event, Lease
 from reservoir.model.limits import MAX_INTEGER, checked_integer, checked_seconds
 from reservoir.storage.context import View, Write
 from reservoir.storage.queue import backlog, claims
-from reservoir.storage.queue.claims import Settling
+from reservoir.storage.queue.claims import LeaseChange
 
 Claimed = Iterable[Event | Lease]
 
@@ -24,22 +24,22 @@ def claim(
     return lambda write: claims.claim(write, limit, seconds, budget, ordered, after)
 
 
-def ack(events: Claimed) -> Settling:
-    return Settling(claims.ack, _leases(events))
+def ack(events: Claimed) -> LeaseChange:
+    return LeaseChange(claims.ack, _leases(events))
 
 
-def retry(events: Claimed, delay_seconds: float, error: object) -> Settling:
+def retry(events: Claimed, delay_seconds: float, error: object) -> LeaseChange:
     seconds, text = checked_seconds("delay_seconds", delay_seconds), _error_text(error)
-    return Settling(partial(claims.retry, delay_seconds=seconds, error=text), _leases(events))
+    return LeaseChange(partial(claims.retry, delay_seconds=seconds, error=text), _leases(events))
 
 
-def dead_letter(events: Claimed, error: object) -> Settling:
-    return Settling(partial(claims.dead_letter, error=_error_text(error)), _leases(events))
+def dead_letter(events: Claimed, error: object) -> LeaseChange:
+    return LeaseChange(partial(claims.dead_letter, error=_error_text(error)), _leases(events))
 
 
-def extend(events: Claimed, lease_seconds: float) -> Settling:
+def extend(events: Claimed, lease_seconds: float) -> LeaseChange:
     seconds = checked_seconds("lease_seconds", lease_seconds)
-    return Settling(partial(claims.extend, lease_seconds=seconds), _leases(events))
+    return LeaseChange(partial(claims.extend, lease_seconds=seconds), _leases(events))
 
 
 def events(

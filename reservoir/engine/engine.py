@@ -66,7 +66,7 @@ class Engine:
         """Requests that are already waiting for the turn are answered first."""
         if self.store.forked:
             return
-        with self.writer.group.turn(math.inf, urgent=True):
+        with self.writer.group_commit.turn(math.inf, urgent=True):
             self.store.close()
         self.maintenance.stop()
         self.writer.listeners.notify()

@@ -74,7 +74,7 @@ def _before() -> None:
 def _pause(writer: Writer) -> bool:
     """Keep this process's threads out of SQLite. Returns False if a write is still going on."""
     try:
-        _state.pauses.enter_context(writer.group.turn(_WAIT_SECONDS, urgent=True))
+        _state.pauses.enter_context(writer.group_commit.turn(_WAIT_SECONDS, urgent=True))
     except ReservoirError:
         return False
     _state.pauses.enter_context(writer.store.readers.paused(_WAIT_SECONDS))

@@ -116,7 +116,7 @@ class Maintenance:
                         if error.reason != "storage_busy" or not has_waited:
                             raise
                     self._posture.damage()
-                    if self._writer.group.is_wanted_urgently():
+                    if self._writer.group_commit.is_wanted_urgently():
                         break
 
     def _run_chores(self, chores: deque[Chore]) -> bool:

@@ -50,7 +50,7 @@ from reservoir.model.errors import (
 )
 from reservoir.storage.context import Write
 from reservoir.storage.queue import ingest
-from reservoir.storage.queue.claims import Settling
+from reservoir.storage.queue.claims import LeaseChange
 from reservoir.storage.sqlite.database import BUSY_SECONDS
 from reservoir.storage.store import Store
 
@@ -65,7 +65,7 @@ _NO_ROOM = (CapacityRefused, StorageFailed)
 class Writer:
     def __init__(self, store: Store, posture: Posture, tally: Tally) -> None:
         self.store = store
-        self.group: GroupCommit[Request] = GroupCommit(self._commit)
+        self.group_commit: GroupCommit[Request] = GroupCommit(self._commit)
         self.listeners = Listeners()
         self._posture = posture
         self._tally = tally
@@ -87,7 +87,7 @@ class Writer:
         """Wait until the requests have been committed, and return an outcome for each."""
         try:
             self.store.check_writable()
-            return self.group.submit(requests)
+            return self.group_commit.submit(requests)
         except ReservoirError as error:
             return [self._failed(error) for _ in requests]
 
@@ -95,7 +95,7 @@ class Writer:
     def turn(self, wait_seconds: float = BUSY_SECONDS) -> Generator[None, None, None]:
         """Hold the turn alone, for a caller's transaction or for maintenance."""
         self.store.check_open()
-        with self.group.turn(wait_seconds):
+        with self.group_commit.turn(wait_seconds):
             self.store.check_open()
             yield
 
@@ -146,9 +146,9 @@ class Writer:
                 outcomes += ingest.append(write, list(alike))
         return outcomes
 
-    def _commit_in_parts(self, settling: Settling) -> int | Exception:
+    def _commit_in_parts(self, change: LeaseChange) -> int | Exception:
         settled, lost = 0, []
-        for part in settling.parts():
+        for part in change.parts():
             (outcome,) = self._commit((part,))
             if isinstance(outcome, LeaseLost):
                 lost += outcome.seqs
@@ -180,7 +180,7 @@ def result(outcome: Any) -> Any:
 
 
 def _is_large(request: Request) -> bool:
-    return isinstance(request, Settling) and request.is_large()
+    return isinstance(request, LeaseChange) and request.is_large()
 
 
 def _outcome(work: Callable[[Write], Any], write: Write) -> Any:

@@ -23,7 +23,9 @@ def queued(buffer, pool, calls):
     futures = []
     for call in calls:
         futures.append(pool.submit(call))
-        wait_for(lambda: len(engine_of(buffer).writer.group._line) > len(futures), "it to queue")
+        wait_for(
+            lambda: len(engine_of(buffer).writer.group_commit._line) > len(futures), "it to queue"
+        )
     return futures
 
 

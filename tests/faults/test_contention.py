@@ -169,7 +169,9 @@ def test_maintenance_that_waits_for_the_write_lock_gives_way_to_a_close(path):
     with Reservoir.open(path, auto_maintain=False) as other, ThreadPoolExecutor() as threads:
         buffer = Reservoir.open(path)
         with other.transaction():
-            wait_for(lambda: buffer._engine.writer.group._line, "maintenance to take the turn")
+            wait_for(
+                lambda: buffer._engine.writer.group_commit._line, "maintenance to take the turn"
+            )
             threads.submit(buffer.close).result(timeout=10)
 
 
@@ -183,5 +185,5 @@ def test_maintenance_reports_a_busy_that_no_waiting_would_cure(path):
             wait_for(lambda: buffer.snapshot().storage_failures["storage_busy"], "a failure", 5)
             assert buffer.append(b"c").seq == 3
         finally:
-            with buffer._engine.writer.group.turn(urgent=True):
+            with buffer._engine.writer.group_commit.turn(urgent=True):
                 cursor.close()

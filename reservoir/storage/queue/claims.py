@@ -26,7 +26,7 @@ WHERE token IS NOT :token
 
 
 @dataclass(frozen=True)
-class Settling:
+class LeaseChange:
     """An ack, retry, dead-letter or extend. On a full disk, a large one is done in parts."""
 
     settle: Callable[[Write, SeqsByToken], int | StorageFailed]
@@ -38,10 +38,10 @@ class Settling:
     def is_large(self) -> bool:
         return _count(self.leases) > STEP_ROWS_WHEN_FULL
 
-    def parts(self) -> Iterator["Settling"]:
+    def parts(self) -> Iterator["LeaseChange"]:
         for token, seqs in self.leases.items():
             for start in range(0, len(seqs), STEP_ROWS_WHEN_FULL):
-                yield Settling(self.settle, {token: seqs[start : start + STEP_ROWS_WHEN_FULL]})
+                yield LeaseChange(self.settle, {token: seqs[start : start + STEP_ROWS_WHEN_FULL]})
 
 
 def claim(
@@ -126,9 +126,9 @@ def dead_letter(write: Write, leases: SeqsByToken, error: str | None) -> int | S
         raise InvalidRequest("nothing is dead-lettered in an outbox: retry it, or acknowledge it")
     if refusal := last_pages.refuse_dead_letters(write, _count(leases)):
         return refusal
-    retention.purge_before_rejecting(write, _count(leases))
+    retention.purge_before_setting_aside(write, _count(leases))
     error = last_pages.fitted_error(write, error, _count(leases))
-    return _settle(write, transitions.REJECT, leases, error=error)
+    return _settle(write, transitions.SET_ASIDE, leases, error=error)
 
 
 def extend(write: Write, leases: SeqsByToken, lease_seconds: float) -> int:

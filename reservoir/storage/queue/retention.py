@@ -55,11 +55,11 @@ def prune_after_ack(write: Write, acknowledged: int) -> None:
         transitions.apply(write, transitions.PRUNE, [seq for (seq,) in rows])
 
 
-def purge_before_rejecting(write: Write, rejected: int) -> None:
+def purge_before_setting_aside(write: Write, arriving: int) -> None:
     cutoff = write.now - lifetime(write.settings.retention.dead_letter)
     is_due = cutoff > -math.inf and write.bookmarks.dead_letter_since <= cutoff
     if is_due and write.ledger.dead_letter_rows > FEW_ROWS and not write.disk_is_full:
-        since = _remove_old(write, DEAD_LETTER, transitions.PURGE, cutoff, rejected)
+        since = _remove_old(write, DEAD_LETTER, transitions.PURGE, cutoff, arriving)
         write.bookmarks.dead_letter_since = since
 
 

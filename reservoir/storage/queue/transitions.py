@@ -32,7 +32,7 @@ _ERROR = "error = coalesce(:error, error)"
 ACK = Transition(_HELD, DELIVERED, _ENDED)
 ACK_AND_FORGET = Transition(_HELD, None)
 RETRY = Transition(_HELD, PENDING, f"due_at = :due_at, held = 0, {_ERROR}")
-REJECT = Transition(_HELD, DEAD_LETTER, f"{_ENDED}, {_ERROR}")  # `dead_letter`, for any reason
+SET_ASIDE = Transition(_HELD, DEAD_LETTER, f"{_ENDED}, {_ERROR}")  # by `dead_letter`
 EXTEND = Transition(_HELD, REPLAYING, "due_at = :due_at")
 FALL_DUE = Transition(  # a lease has lapsed, or a retry's delay has ended
     "due_at <= :now", PENDING, f"due_at = 0, lapses = lapses + (state = {REPLAYING})"
