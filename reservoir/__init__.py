@@ -21,7 +21,7 @@ from reservoir.model.errors import (
     ReservoirError,
     StorageFailed,
 )
-from reservoir.model.events import Event, NewEvent, Receipt
+from reservoir.model.events import Event, NewEvent, Origin, Receipt
 from reservoir.model.limits import Limits, Retention
 from reservoir.model.snapshot import Snapshot, StreamSnapshot
 from reservoir.storage.clock import Clock
@@ -41,6 +41,7 @@ __all__ = [
     "LeaseLost",
     "Limits",
     "NewEvent",
+    "Origin",
     "Reader",
     "Receipt",
     "Reservoir",

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 import click
+from msgspec.structs import asdict
 
 from reservoir import CapacityRefused, Event, Reservoir
 from reservoir.api.dead_letters import why_left
@@ -174,7 +175,8 @@ def _time(event: Event) -> str:
 
 
 def _details(event: Event) -> dict[str, Any]:
-    return {name: getattr(event, name) for name in _DETAILS}
+    origin = event.origin and asdict(event.origin)
+    return {name: getattr(event, name) for name in _DETAILS} | {"origin": origin}
 
 
 def _json(event: Event) -> str:

@@ -10,7 +10,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from reservoir.http.json_bodies import wrong_encoding
 from reservoir.model.errors import InvalidRequest
-from reservoir.model.events import Event, State
+from reservoir.model.events import Event, Origin, State
 from reservoir.model.json_text import problem_with, with_whole_characters
 from reservoir.model.limits import MAX_INTEGER, MIB
 
@@ -95,6 +95,7 @@ class StoredEvent(Struct):
     content_type: str
     key: str | None
     headers: dict[str, str]
+    origin: Origin | None
     body: str | UnsetType = UNSET
     body_base64: bytes | UnsetType = UNSET
 

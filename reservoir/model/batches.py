@@ -2,16 +2,18 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from hashlib import sha256
 from itertools import repeat
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, json
+from msgspec.structs import asdict
 
 from reservoir.model import checksums, compression, exact_json
 from reservoir.model.errors import InvalidEvent, InvalidRequest
-from reservoir.model.events import NewEvent
+from reservoir.model.events import NewEvent, Origin
 
 JSON = "application/json"
 BYTES = "application/octet-stream"
@@ -19,16 +21,17 @@ BYTES = "application/octet-stream"
 # Headers and content types are sent on as they are, so they must not be able to end a line.
 HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
+_NOT_ONE_LINE = re.compile(rf"{CONTROL.pattern}|[\ud800-\udfff]")
 
-NewRow = tuple[int, str | None, str, str | None, int, bytes, int | None]
-"""Size, key, content type, headers as JSON, the content's checksum, body, its compression."""
+NewRow = tuple[int, str | None, str, str | None, str | None, int, bytes, int | None]
+"""Size, key, content type, headers and origin as JSON, content's checksum, body, compression."""
 
 
 class Key(NamedTuple):
     """An idempotency key, and the bodies that it covers. Hashes make every key the same size."""
 
     name: str  # a hash of the caller's key
-    digest: str  # a hash of the bodies
+    digest: str  # a hash of the bodies, or empty if any body counts as the same
     events: int  # how many it covers
 
 
@@ -43,7 +46,7 @@ class Batch(Struct, gc=False):
 
     def compress(self) -> None:
         self.may_compress = False
-        self.rows = [(*row[:5], *compression.compress(row[5])) for row in self.rows]
+        self.rows = [(*row[:6], *compression.compress(row[6])) for row in self.rows]
 
 
 def one(
@@ -57,6 +60,20 @@ def one(
         raise InvalidRequest("a NewEvent is for append_many; give append its fields as keywords")
     row = new_row(value, key, content_type, headers)
     keys = None if key is None else {0: _key(key, [row])}
+    return Batch(stream, [row], [row[0]], keys, row[0] >= compression.MIN_BYTES)
+
+
+def of_request(
+    stream: str,
+    body: bytes,
+    key: str | None,
+    content_type: str | None,
+    headers: Mapping[str, str],
+    origin: Origin,
+) -> Batch:
+    """From a door. Its key holds whatever the body, since senders change fields as they retry."""
+    row = new_row(body, key, content_type, headers, origin)
+    keys = None if key is None else {0: Key(_key_name(key), "", 1)}
     return Batch(stream, [row], [row[0]], keys, row[0] >= compression.MIN_BYTES)
 
 
@@ -84,7 +101,9 @@ def _plain_rows(bodies: list[bytes], content_type: str | None) -> list[NewRow]:
     sizes = [len(body) + extra for body in bodies]
     sums = checksums.contents(checksums.seed(None, content_type, None, None), sizes, bodies)
     none = repeat(None)
-    return list(zip(sizes, none, repeat(content_type), none, sums, bodies, none, strict=False))
+    return list(
+        zip(sizes, none, repeat(content_type), none, none, sums, bodies, none, strict=False)
+    )
 
 
 def _member(value: object, content_type: str | None) -> NewRow:
@@ -94,7 +113,11 @@ def _member(value: object, content_type: str | None) -> NewRow:
 
 
 def new_row(
-    value: object, key: str | None, content_type: str | None, headers: Mapping[str, str] | None
+    value: object,
+    key: str | None,
+    content_type: str | None,
+    headers: Mapping[str, str] | None,
+    origin: Origin | None = None,
 ) -> NewRow:
     if type(value) is bytes:
         body, usual_type = value, BYTES
@@ -113,8 +136,26 @@ def new_row(
     if headers:
         size += _headers_size(headers)
         headers_json = exact_json.encode(dict(headers)).decode()
-    seed = checksums.seed(key, content_type, headers_json, None)
-    return size, key, content_type, headers_json, checksums.content(seed, size, body), body, None
+    origin_json = None
+    if origin:
+        size += len(origin.path) + len(origin.query) + len(origin.encoding or "")
+        origin_json = _stored(origin)
+    checksum = checksums.content(
+        checksums.seed(key, content_type, headers_json, origin_json), size, body
+    )
+    return size, key, content_type, headers_json, origin_json, checksum, body, None
+
+
+@lru_cache(maxsize=256)
+def _stored(origin: Origin) -> str:
+    """As JSON, less what is usual."""
+    usual = asdict(Origin())
+    return json.encode({k: v for k, v in asdict(origin).items() if v != usual[k]}).decode()
+
+
+def is_one_line(text: str) -> bool:
+    """Whether it can be stored as a header's value, or as a content type."""
+    return not _NOT_ONE_LINE.search(text)
 
 
 def _as_json(value: object) -> bytes:
@@ -138,13 +179,17 @@ def _headers_size(headers: Mapping[str, str]) -> int:
 
 
 def _key(key: str, rows: Sequence[NewRow]) -> Key:
-    if not (name := _utf8("the key", key)):
-        raise _invalid("the key is empty")
     digest = sha256()
     for *_, body, _ in rows:
         digest.update(len(body).to_bytes(8))
         digest.update(body)
-    return Key(sha256(name).hexdigest()[:32], digest.hexdigest()[:32], len(rows))
+    return Key(_key_name(key), digest.hexdigest()[:32], len(rows))
+
+
+def _key_name(key: str) -> str:
+    if not (name := _utf8("the key", key)):
+        raise _invalid("the key is empty")
+    return sha256(name).hexdigest()[:32]
 
 
 def _one_line(what: str, text: str) -> int:

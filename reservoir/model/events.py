@@ -29,6 +29,17 @@ class Receipt(Struct, frozen=True, gc=False):
     duplicate: bool
 
 
+class Origin(Struct, frozen=True, kw_only=True, gc=False):
+    """The request that brought an event to a door, beyond its headers and body."""
+
+    method: str = "POST"
+    path: str = ""  # below the door
+    query: str = ""  # as it was sent, less any token
+    encoding: str | None = None  # its Content-Encoding, which the body still has
+    has_content_type: bool = True
+    proof: str | None = None  # the sender whose signature or token it passed
+
+
 class Event(Struct, frozen=True, gc=False):
     """A stored event, as it stood when it was claimed or listed."""
 
@@ -46,6 +57,7 @@ class Event(Struct, frozen=True, gc=False):
     error: str | None
     token: int | None  # the claim's; None if the event was only listed
     stream: str = DEFAULT
+    origin: Origin | None = None  # None unless it came through a door
 
     def json(self) -> Any:
         try:

@@ -55,6 +55,7 @@ class StreamChange:
     retention: Retention | None = None
     copy_of: str | None = None
     compression: Compression | None = None
+    usual: "OwnSettings | None" = None  # limits and retention for a stream that has named none
 
     def __post_init__(self) -> None:
         check_types(self.limits, self.retention, self.compression)
@@ -74,10 +75,11 @@ class OwnSettings:
     compression: Compression | None = None
 
     def changed(self, change: StreamChange) -> Self:
+        usual = change.usual or OwnSettings()
         return replace(
             self,
-            limits=self.limits | named_fields(change.limits),
-            retention=self.retention | named_fields(change.retention),
+            limits=usual.limits | self.limits | named_fields(change.limits),
+            retention=usual.retention | self.retention | named_fields(change.retention),
             copy_of=None if change.copy_of == DETACHED else change.copy_of or self.copy_of,
             compression=change.compression or self.compression,
         )

@@ -211,6 +211,15 @@ def _headers(event: Event, message_id: str) -> dict[str, str]:
         for name, value in event.headers.items()
         if not name.lower().startswith("nats-") and name.lower() != "content-type"
     }
+    if origin := event.origin:
+        request = {
+            "Content-Encoding": origin.encoding,
+            "Reservoir-Method": origin.method,
+            "Reservoir-Path": origin.path,
+            "Reservoir-Query": origin.query,
+        }
+        kept = {n: value for n, value in kept.items() if not n.lower().startswith("reservoir-")}
+        kept |= {name: value for name, value in request.items() if value}
     return {"Nats-Msg-Id": message_id, "Content-Type": event.content_type} | kept
 
 

@@ -16,7 +16,7 @@ import msgspec
 from reservoir.model import batches, checksums, compression
 from reservoir.model.batches import BYTES, NewRow
 from reservoir.model.errors import InvalidEvent, StorageFailed
-from reservoir.model.events import Event, State
+from reservoir.model.events import Event, Origin, State
 from reservoir.model.streams import DEFAULT
 from reservoir.model.usage import PENDING, REPLAYING, Usage
 from reservoir.storage.context import View, Write
@@ -41,6 +41,7 @@ _FIELDS_PER_ROW = len(get_args(NewRow))
 _DAMAGE = (AttributeError, InvalidEvent, TypeError, ValueError, struct.error, msgspec.DecodeError)
 
 _decode_headers = msgspec.json.Decoder(dict[str, str]).decode
+_decode_origin = msgspec.json.Decoder(Origin).decode
 
 
 def insert(write: Write, stream: Usage, first_seq: int, rows: list[NewRow]) -> None:
@@ -64,10 +65,10 @@ def _insert_sql(rows: int) -> tuple[str, tuple[None, ...]]:
     """
     step = 1 << max((rows - 1).bit_length() - 3, 0)
     places = -(-rows // step) * step
-    values = ",".join(f"(?1+{at},?3,?4,?5,?,?,?,?,?2+{at}+?,?,?)" for at in range(places))
+    values = ",".join(f"(?1+{at},?3,?4,?5,?,?,?,?,?,?2+{at}+?,?,?)" for at in range(places))
     sql = f"""INSERT OR IGNORE INTO reservoir_events
-        (seq, commit_id, accepted_at, since, size, key, content_type, headers, checksum, body,
-        compression) VALUES {values}"""
+        (seq, commit_id, accepted_at, since, size, key, content_type, headers, origin, checksum,
+        body, compression) VALUES {values}"""
     return sql, (None,) * _FIELDS_PER_ROW * (places - rows)
 
 
@@ -112,7 +113,9 @@ def _verify(
         error = None if error is None else error.decode(errors="replace")
         try:
             stamp, id_prefix = _commit(commit_id, accepted_at, since)
-            seed, key, content_type, headers = _described(key, content_type, headers, origin)
+            seed, key, content_type, headers, origin = _described(
+                key, content_type, headers, origin
+            )
             headers = _decode_headers(headers) if headers else {}
             if method is not None:
                 body = compression.decompress(body, method, size)
@@ -123,7 +126,7 @@ def _verify(
         except _DAMAGE:
             damaged.append(seq)
             id_prefix, body, content_type, key, headers = "damaged-", b"", BYTES, None, {}
-            accepted_at, error = 0.0, DAMAGED
+            accepted_at, error, origin = 0.0, DAMAGED, None
         events.append(
             Event(
                 seq,
@@ -140,6 +143,7 @@ def _verify(
                 error,
                 token,
                 name,
+                origin,
             )
         )
     return events, damaged
@@ -153,9 +157,9 @@ def _commit(commit_id: int, accepted_at: float, since: float) -> tuple[int, str]
 @lru_cache(maxsize=4)
 def _described(
     key: bytes | None, content_type: bytes, headers: bytes | None, origin: bytes | None
-) -> tuple[int, str | None, str, str | None]:
+) -> tuple[int, str | None, str, str | None, Origin | None]:
     texts = _text(key), content_type.decode(), _text(headers)
-    return checksums.seed(*texts, _text(origin)), *texts
+    return checksums.seed(*texts, _text(origin)), *texts, _decode_origin(origin) if origin else None
 
 
 def _text(stored: bytes | None) -> str | None:

@@ -170,7 +170,7 @@ def _without_duplicates(
         covered = slice(at, at + (key.events if key else 1))
         sizes = batch.sizes[covered]
         if key and (first := known.get(key.name) or new_keys.get(key.name)):
-            if first.digest != key.digest:
+            if first.digest and key.digest and first.digest != key.digest:
                 raise InvalidEvent(
                     "idempotency_conflict",
                     f"this key was used for another body, at seq {first.first_seq}",
