@@ -9,11 +9,11 @@ A request passes through these files, in order:
     connection.py   feeds its bytes to aiohttp, and times out a client that stalls
     gate.py         has guard.py check the credentials, and body.py read the body within limits
     routes/         calls the reservoir: ingest.py appends, once json_bodies.py has checked JSON.
-                    streams.py finds the stream that the path names
+                    doors.py does so for senders, and streams.py finds the stream that is named
     replies.py      writes the result, as one of the types in schemas.py, or the error
 
-settings.py has the options, header_rules.py says which headers may be stored, and claim_tokens.py
-spells a claim's token for a URL.
+settings.py has the options, and claim_tokens.py spells a claim's token for a URL. What is known of
+each sender, and of which headers may be stored, is in `reservoir/senders/`.
 """
 
 from reservoir.http.app import create_app
@@ -21,5 +21,15 @@ from reservoir.http.gate import Gate, Route
 from reservoir.http.listening import listen
 from reservoir.http.replies import problem_reply
 from reservoir.http.settings import Access, HttpSettings
+from reservoir.senders.door import Door
 
-__all__ = ["Access", "Gate", "HttpSettings", "Route", "create_app", "listen", "problem_reply"]
+__all__ = [
+    "Access",
+    "Door",
+    "Gate",
+    "HttpSettings",
+    "Route",
+    "create_app",
+    "listen",
+    "problem_reply",
+]

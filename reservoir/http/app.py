@@ -7,6 +7,7 @@ from reservoir.api.asynchronous import AsyncReservoir
 from reservoir.http.gate import Gate
 from reservoir.http.routes import dashboard, openapi
 from reservoir.http.routes.consume import ConsumeRoutes
+from reservoir.http.routes.doors import DoorRoutes
 from reservoir.http.routes.ingest import IngestRoutes
 from reservoir.http.routes.operate import OperateRoutes
 from reservoir.http.settings import HttpSettings
@@ -33,4 +34,7 @@ def create_app(
         *ConsumeRoutes(buffer, gate).routes(),
         *OperateRoutes(buffer, registry).routes(),
     ]
-    return gate.app([*api, openapi.route(api), *dashboard.routes()])
+    doors = DoorRoutes(buffer, gate)
+    app = gate.app([*api, openapi.route(api), *doors.routes(), *dashboard.routes()])
+    app.on_startup.append(doors.make_streams)
+    return app

@@ -17,7 +17,6 @@ from typing import NamedTuple
 from aiohttp import HttpVersion11, hdrs, web
 from aiohttp.http import HttpProcessingError
 
-from reservoir.http.json_bodies import media_type
 from reservoir.model.errors import (
     CapacityRefused,
     EventTooLarge,
@@ -27,6 +26,7 @@ from reservoir.model.errors import (
     ReservoirError,
 )
 from reservoir.model.streams import DEFAULT, USUAL_FLOORS
+from reservoir.senders.fields import media_type
 
 # An upload times out once it is a whole timeout behind this pace, so a trickle cannot last.
 MIN_BYTES_PER_SECOND = 4096
@@ -41,6 +41,7 @@ class BodyLimit(NamedTuple):
     setting: str = "this route's limit"
     stream: str = DEFAULT
     streams: int = 1  # how many share the cap on memory
+    inflates: bool = True  # if not, the body is taken as it is, whatever its Content-Encoding
 
     def exceeded(self) -> EventTooLarge:
         detail = f"the body is larger than {self.max_bytes} bytes ({self.setting})"
@@ -99,9 +100,13 @@ class BodyReader:
         if limit.max_bytes > most_bytes:
             # A body above the cap can never fit, so it must get a 413, not a 503 that says retry.
             limit = limit._replace(max_bytes=most_bytes, setting="max_in_flight_bytes")
-        if not _is_gzip(request):
+        is_inflated = request.body_exists and request.content.total_compressed_bytes is not None
+        if is_inflated and not limit.inflates:
+            detail = "this server inflates bodies, and a door must not: set auto_decompress=False"
+            raise ReservoirError("unsupported_encoding", detail)
+        if not (limit.inflates and _is_gzip(request)):
             return await self._receive(request, limit, limit.max_bytes)
-        if request.body_exists and request.content.total_compressed_bytes is not None:
+        if is_inflated:
             return await self._receive_inflated(request, limit)
 
         # Random data grows a little when it is compressed.

@@ -19,6 +19,7 @@ from reservoir.http.replies import problem_reply
 from reservoir.http.settings import HttpSettings
 from reservoir.model.errors import InvalidRequest, ReservoirClosed, ReservoirError
 from reservoir.model.limits import MIB
+from reservoir.senders.signatures import Message
 
 log = logging.getLogger("reservoir.http")
 
@@ -83,7 +84,7 @@ class Gate:
         return app
 
     def collector(self, prefix: str) -> Collector:
-        """For a Prometheus registry: `PREFIX_http_denied_total`, by cause."""
+        """For a Prometheus registry: `PREFIX_http_denied_total` by cause, and the doors' own."""
         return DenialCollector(self._guard, prefix)
 
     def _guarded(self, route: Route) -> Handler:
@@ -98,7 +99,7 @@ class Gate:
                 body = reader.read_if_arrived(request, limit)
                 if body is None:
                     body = await reader.read(request, limit)
-                if verifier and (problem := verifier.problem_with(request.headers, body)):
+                if verifier and (problem := verifier.problem_with(Message(request.headers, body))):
                     raise Denied("wrong_signature", problem)
                 return await route.handler(request, body)
             except ReservoirError as error:
@@ -123,7 +124,9 @@ class Gate:
             )
 
     def _open_roles(self) -> list[Role]:
-        return sorted(self._roles & self._guard.open_roles)
+        """Those that anyone who can connect may use."""
+        local = {"ingest"} if self._guard.local_only else set()
+        return sorted(self._roles & self._guard.open_roles - local)
 
     async def _finish_uploads(self, timeout_seconds: float) -> None:
         """Refuses new requests, and gives bodies that are on their way time to arrive."""

@@ -14,24 +14,25 @@ from aiohttp import HttpVersion11, web
 from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from reservoir.http.header_rules import FROM_A_PROXY
 from reservoir.http.settings import HttpSettings
 from reservoir.model.errors import ReservoirError
-from reservoir.senders.signatures import Verifier, verifiers
+from reservoir.senders.header_rules import FROM_A_PROXY
+from reservoir.senders.signatures import GitHub, Scheme, Standard
 from reservoir.throttle import Throttle
 
 log = logging.getLogger("reservoir.http")
 
 Role = Literal["ingest", "consume", "operate"]
 Cause = Literal["no_credentials", "wrong_token", "wrong_signature", "role", "proxy", "web_page"]
+_AT_A_DOOR: tuple[Cause, ...] = ("no_credentials", "wrong_token", "wrong_signature", "web_page")
 
 
 class Denied(ReservoirError):
     """A 401 or a 403. The detail is logged, so it must never quote a token or a signature."""
 
-    def __init__(self, cause: Cause, detail: str) -> None:
+    def __init__(self, cause: Cause, detail: str, door: str | None = None) -> None:
         is_stranger = cause in ("no_credentials", "wrong_token", "wrong_signature")
-        super().__init__("unauthorized" if is_stranger else "forbidden", detail)
+        super().__init__("unauthorized" if is_stranger else "forbidden", detail, stream=door)
         self.cause = cause
 
 
@@ -39,10 +40,18 @@ class Guard:
     def __init__(self, settings: HttpSettings) -> None:
         access = settings.access
         self.denials: dict[Cause, int] = dict.fromkeys(get_args(Cause), 0)
+        self.door_denials = {(name, cause): 0 for name in settings.doors for cause in _AT_A_DOOR}
         self._throttle = Throttle(every_seconds=60)
         tokens = {role: getattr(access, f"{role}_token") for role in get_args(Role)}
         self._tokens: dict[Role, str] = {role: token for role, token in tokens.items() if token}
-        self._verifiers = verifiers(settings.github_secret, settings.webhook_secret)
+        self._verifiers = [
+            scheme([secret])
+            for scheme, secret in (
+                (GitHub, settings.github_secret),
+                (Standard, settings.webhook_secret),
+            )
+            if secret is not None
+        ]
         self._hosts = {"localhost", *(host.lower().rstrip(".") for host in access.allowed_hosts)}
 
         self.open_roles: set[Role] = set()
@@ -52,15 +61,18 @@ class Guard:
         if not (access.consume_token or access.operate_token):
             self.open_roles.update(("consume", "operate"))
         # Protected ingest suggests a proxy in front, whose clients must not reach the open roles.
-        self.local_only = "ingest" not in self.open_roles and not access.allow_unprotected
+        is_protected = "ingest" not in self.open_roles or bool(settings.doors)
+        self.local_only = is_protected and not access.allow_unprotected
 
-    def admit(self, role: Role, request: web.Request) -> Verifier | None:
+    def admit(self, role: Role, request: web.Request) -> Scheme | None:
         """Raises `Denied`, or admits. If it returns a verifier, the caller must check the body."""
         headers = request.headers
         if role in self.open_roles:
             if self.local_only:
                 _refuse_proxies(request)
-            self._refuse_web_pages(headers)
+                if role == "ingest":  # beside doors, the server may listen beyond loopback
+                    _refuse_other_machines(request)
+            self.refuse_web_pages(headers)
             return None
 
         scheme, _, token = headers.get("Authorization", "").partition(" ")
@@ -72,51 +84,64 @@ class Guard:
         wanted = [f"the {name} token" for name in {role: 0, "operate": 0} if name in self._tokens]
         if role == "ingest":
             for verifier in self._verifiers:
-                if verifier.header in headers:
+                if any(map(headers.__contains__, verifier.headers)):
                     return verifier
-                wanted.append(f"a signature in {verifier.header}")
+                wanted.append(f"a signature in {' or '.join(verifier.headers)}")
         need = " or ".join(wanted) or "the operate token, and the server has none set"
         cause: Cause = "role" if held else "wrong_token" if scheme else "no_credentials"
         raise Denied(cause, f"this route needs {need}")
 
     def report(self, denied: Denied, route: str, client: str | None) -> None:
-        cause = denied.cause
+        cause, door = denied.cause, denied.stream
         self.denials[cause] += 1
-        # Each cause is throttled by itself, so that a scanner cannot hide a sender's wrong secret.
-        if self._throttle.allows(cause):
+        count = self.denials[cause]
+        if door:
+            count = self.door_denials[door, cause] = self.door_denials[door, cause] + 1
+            route = f"at the door of {door}"
+        # Each cause and door is throttled by itself, so that a scanner cannot hide a wrong secret.
+        if self._throttle.allows((door, cause)):
             log.warning(
                 "denied %s from %s: %.300s (%s, %d so far; logged at most once a minute)",
-                *(route, client, denied.detail, cause, self.denials[cause]),
+                *(route, client, denied.detail, cause, count),
             )
 
-    def _refuse_web_pages(self, headers: Mapping[str, str]) -> None:
+    def refuse_web_pages(self, headers: Mapping[str, str], door: str | None = None) -> None:
         # A web page can point its own host name at this machine (DNS rebinding). Its requests are
         # then same-origin, and only the name in Host gives them away.
         host = headers.get("Host", "localhost")
         name = _name_in(host)
         if name is not None and name not in self._hosts and "*" not in self._hosts:
             raise Denied(
-                "web_page", f"Host {name!r} is not in allowed_hosts, and this route has no token"
+                "web_page",
+                f"Host {name!r} is not in allowed_hosts, and this route has no token",
+                door,
             )
         # Any page may post a form to any address, but the browser names that page in Origin.
         origin = headers.get("Origin")
         if origin is not None and origin.partition("://")[2].lower() != host.lower():
             raise Denied(
-                "web_page", f"Origin {origin!r} is another site, and this route has no token"
+                "web_page", f"Origin {origin!r} is another site, and this route has no token", door
             )
 
 
 class DenialCollector(Collector):
     def __init__(self, guard: Guard, prefix: str) -> None:
         self._guard = guard
-        self._name = f"{prefix}_http_denied"
+        self._prefix = prefix
 
     def collect(self) -> Iterator[Metric]:
         help = "Requests that this server answered with 401 or 403."
-        counter = CounterMetricFamily(self._name, help, labels=["cause"])
+        counter = CounterMetricFamily(f"{self._prefix}_http_denied", help, labels=["cause"])
         for cause, count in self._guard.denials.items():
             counter.add_metric([cause], count)
         yield counter
+        help = "Requests that a door answered with 401 or 403."
+        name = f"{self._prefix}_stream_denied"
+        counter = CounterMetricFamily(name, help, labels=["stream", "cause"])
+        for labels, count in self._guard.door_denials.items():
+            counter.add_metric(labels, count)
+        if counter.samples:
+            yield counter
 
     describe = collect
 
@@ -130,6 +155,12 @@ def _refuse_proxies(request: web.Request) -> None:
             f"this route has no token, so it refuses what came through a proxy, as "
             f"{sign or 'HTTP/1.0'} suggests this did: set operate_token, and send it",
         )
+
+
+def _refuse_other_machines(request: web.Request) -> None:
+    if request.remote and not ipaddress.ip_address(request.remote).is_loopback:
+        detail = "this route has no token, so it serves only this machine: set ingest_token"
+        raise Denied("no_credentials", detail)
 
 
 @lru_cache(maxsize=64)

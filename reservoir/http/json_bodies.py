@@ -7,15 +7,7 @@ from reservoir.model.batches import JSON
 from reservoir.model.errors import EventTooLarge, InvalidEvent
 from reservoir.model.json_records import STRAY_CR, line_number
 from reservoir.model.json_text import BYTE_OFFSET, problem_with
-
-
-def media_type(content_type: str) -> str:
-    return content_type.partition(";")[0].strip().lower()
-
-
-def is_json(content_type: str) -> bool:
-    name = media_type(content_type)
-    return name in (JSON, "text/json") or name.endswith("+json")
+from reservoir.senders.fields import media_type
 
 
 def check_document(body: bytes) -> None:

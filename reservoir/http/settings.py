@@ -1,13 +1,15 @@
 """How a server is run. Unlike the limits, none of this is stored in the file."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from reservoir.http.header_rules import check_storable
 from reservoir.model.errors import InvalidRequest
 from reservoir.model.limits import MIB, checked_integer, checked_seconds
-from reservoir.senders.signatures import signing_key
+from reservoir.model.streams import checked_name
+from reservoir.senders.door import Door
+from reservoir.senders.header_rules import check_storable
+from reservoir.senders.signatures import Standard
 
 _TOKEN = re.compile(r"[!-~]+")
 _HOST_NAME = re.compile(r"\*|[\w.-]+", re.ASCII)
@@ -57,6 +59,7 @@ class HttpSettings:
     key_header: str = "Idempotency-Key"
     github_secret: str | None = field(default=None, repr=False)
     webhook_secret: str | None = field(default=None, repr=False)
+    doors: Mapping[str, Door] = field(default_factory=dict, hash=False)  # by the stream's name
 
     def __post_init__(self) -> None:
         checked_integer("max_batch_bytes", self.max_batch_bytes, low=1)
@@ -75,7 +78,12 @@ class HttpSettings:
         if self.github_secret == "":
             raise InvalidRequest("github_secret is empty, so anyone could sign with it")
         if self.webhook_secret is not None:
-            signing_key(self.webhook_secret)
+            Standard([self.webhook_secret])
+        object.__setattr__(self, "doors", dict(self.doors))
+        for name, door in self.doors.items():
+            if not isinstance(door, Door):
+                raise InvalidRequest(f"doors must map names to a Door, and {name!r} has none")
+            checked_name(name)
 
 
 def _names(setting: str, names: Sequence[str]) -> tuple[str, ...]:

@@ -1,1 +1,1 @@
-"""How webhook senders prove who they are, for both the server and the forwarder."""
+"""Senders: how each proves a request, names it and is answered. `http/` and `forward/` use it."""

@@ -82,6 +82,9 @@ class Client:
     async def stored(self, state=None):
         return [event.body for event in await self.buffer.events(state=state, limit=10_000)]
 
+    async def at_door(self):
+        return await (await self.buffer.stream("a", create=False)).events()
+
     async def connect(self):
         url = URL(self.url)
         self._connections.append(Connection(*await asyncio.open_connection(url.host, url.port)))

@@ -48,6 +48,12 @@ async def server(serve):
 
 
 @pytest.fixture
+def door(serve):
+    """A server with one door, at /in/a: `await door(Door(...), **limits)` gives its client."""
+    return lambda door, **limits: serve(HttpSettings(doors={"a": door}), **limits)
+
+
+@pytest.fixture
 def certificate(tmp_path):
     cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
     options = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"

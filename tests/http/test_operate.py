@@ -118,13 +118,14 @@ def test_a_failed_sync_is_neither_accepted_nor_refused():
     assert (reply.status, reply.json["accepted"]) == (503, None)
 
 
-async def test_the_description_has_every_route_and_no_other(server):
+async def test_the_description_has_every_route_but_the_doors_and_no_other(server):
     routes = create_app(server.buffer).router.routes()
     served = {(r.method, r.resource.canonical) for r in routes if r.method not in ("*", "HEAD")}
     static = {"", "/", "/dashboard.css", "/dashboard.js", "/openapi.json"}
     paths = server.description["paths"]
     described = {(method.upper(), path) for path in paths for method in paths[path]}
-    assert described == served - {("GET", path) for path in static}
+    doors = {(method, "/in/{stream}{path}") for method in ("POST", "PUT")}
+    assert described == served - doors - {("GET", path) for path in static}
 
 
 async def test_a_reply_that_strays_from_the_description_would_be_caught(server):

@@ -16,14 +16,16 @@ from aiohttp.http import HttpProcessingError
 from multidict import CIMultiDict
 
 from reservoir.forward.sinks.base import Failure, FailureKind, Sink, presentable
-from reservoir.forward.sinks.http_address import proxy_address, target_address
+from reservoir.forward.sinks.http_address import below, proxy_address, target_address
 from reservoir.forward.sinks.http_connection import BrokenReply, new_session, rest_of_reply_seconds
 from reservoir.model.batches import HEADER_NAME
 from reservoir.model.errors import InvalidRequest
-from reservoir.model.events import Event
+from reservoir.model.events import Event, Origin
 from reservoir.model.json_text import problem_with
 from reservoir.model.limits import MIB, checked_integer
-from reservoir.senders.signatures import sign, signing_key
+from reservoir.senders.door import Door
+from reservoir.senders.fields import is_json
+from reservoir.senders.signatures import Message, Standard
 
 MAX_REPLY_BYTES = 16 * 1024
 MIN_SECRET_CHARACTERS = 6  # hiding a header value such as "1" would only garble an error
@@ -48,6 +50,9 @@ class HttpSink(Sink):
     With `secret`, each request gets a Standard Webhooks signature as it is sent. With
     `batch_events` above 1, JSON events that have no kept headers go together as JSON Lines.
     With `proxy`, every request goes through it; the environment's proxies are never used.
+
+    An event from a door goes as the request that brought it, to its path below `url`. With `door`,
+    those that passed its sender's proof are signed afresh, as that sender would sign them.
     """
 
     def __init__(
@@ -60,6 +65,7 @@ class HttpSink(Sink):
         batch_bytes: int = MIB,
         reject_statuses: Collection[int] = (400, 413, 415, 422),
         proxy: str | None = None,
+        door: Door | None = None,
     ) -> None:
         target = target_address(url)
         self.name = str(target.url.origin())  # a path or a query is often a secret too
@@ -79,7 +85,8 @@ class HttpSink(Sink):
             read_by_proxy = self._headers if self._proxy_may_answer else self._tunnel_headers
             read_by_proxy["Proxy-Authorization"] = via.authorization
 
-        self._key = None if secret is None else signing_key(secret)
+        self._standard = None if secret is None else Standard([secret])
+        self._door = door
         self.batch_events = checked_integer("batch_events", batch_events, 1, 10_000)
         self._batch_bytes = checked_integer("batch_bytes", batch_bytes, 1)
         self._reject_statuses = {
@@ -92,6 +99,7 @@ class HttpSink(Sink):
         private = target.private + (via.private if via else [])
         private += [word for value in self._headers.values() for word in value.split()[-1:]]
         private += [(secret or "").strip().removeprefix("whsec_")]
+        private += [each.removeprefix("whsec_") for each in door.secrets] if door else []
         self._secrets = [text for text in private if len(text) >= MIN_SECRET_CHARACTERS]
         self._secrets += target.secrets + (via.secrets if via else [])
         self._secrets += self._headers.getall("Authorization", ())
@@ -114,10 +122,13 @@ class HttpSink(Sink):
 
     async def send(self, events: list[Event]) -> Failure | None:
         body, headers = self._request(events)
+        origin = events[0].origin
         self._session = self._session or new_session()
         try:
-            async with self._session.post(
-                self._url,
+            async with self._session.request(
+                origin.method if origin else "POST",
+                below(self._url, origin.path, origin.query) if origin else self._url,
+                skip_auto_headers=None if "Content-Type" in headers else ["Content-Type"],
                 data=body,
                 headers=headers,
                 allow_redirects=False,
@@ -145,10 +156,9 @@ class HttpSink(Sink):
 
     def _is_line(self, event: Event) -> bool:
         """Whether it can go in a batch. A batch would lose kept headers, such as a signature."""
-        if self.batch_events == 1 or event.headers:
+        if self.batch_events == 1 or event.headers or event.origin:
             return False
-        media_type = event.content_type.partition(";")[0].strip().lower()
-        return media_type.endswith(("/json", "+json")) and problem_with(event.body) is None
+        return is_json(event.content_type) and problem_with(event.body) is None
 
     def _request(self, events: list[Event]) -> tuple[bytes, CIMultiDict[str]]:
         first = events[0]
@@ -164,16 +174,27 @@ class HttpSink(Sink):
         for name, value in first.headers.items():
             if name.lower() not in _NOT_FROM_EVENTS:
                 headers[name] = value
-        headers["Content-Type"] = content_type
+        origin = first.origin
+        if not origin or origin.has_content_type:
+            headers["Content-Type"] = content_type
+        if origin:
+            headers.update(self._as_sent(first, origin, headers))
         headers.update(self._headers)
         headers["Accept-Encoding"] = "identity"
-        headers["Idempotency-Key"] = key
-        if self._key:
-            timestamp = str(int(time.time()))
-            headers["webhook-id"] = key
-            headers["webhook-timestamp"] = timestamp
-            headers["webhook-signature"] = sign(self._key, key, timestamp, body)
+        headers.setdefault("Idempotency-Key", key)
+        if self._standard:
+            headers.update(self._standard.sign(Message({"webhook-id": key}, body)))
         return body, headers
+
+    def _as_sent(self, event: Event, origin: Origin, headers: CIMultiDict[str]) -> dict[str, str]:
+        """The further headers of an event that came through a door."""
+        further = {"Content-Encoding": origin.encoding} if origin.encoding else {}
+        # The service knows its sender's retries by this key, which a new one would hide.
+        further |= {n: v for n, v in event.headers.items() if n.lower() == "idempotency-key"}
+        # Without that proof, anyone who can append could have an event signed.
+        if (door := self._door) and door._scheme and origin.proof == door.sender:
+            further |= door._scheme.sign(Message(headers, event.body, origin.path, origin.query))
+        return further
 
     def _classify(self, status: int, headers: Mapping[str, str], reply: bytes) -> Failure | None:
         if 200 <= status < 300:

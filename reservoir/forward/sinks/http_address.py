@@ -33,6 +33,23 @@ def proxy_address(text: str) -> Address:
     raise InvalidRequest("proxy must look like http://host:port, or https")
 
 
+def below(url: URL, path: str, query: str) -> URL:
+    """A target's URL with a sender's path and query. It may not replace a parameter of ours."""
+    if not (path or query):
+        return url
+    own_path, _, own_query = url.raw_path.partition("?")
+    if own_query:
+        taken = {_name_of(parameter) for parameter in own_query.split("&")}
+        added = (each for each in query.split("&") if each and _name_of(each) not in taken)
+        query = "&".join((own_query, *added))
+    whole = (own_path.rstrip("/") + path if path else own_path) + (query and f"?{query}")
+    return URL.build(scheme=url.scheme, authority=url.raw_authority, path=whole, encoded=True)
+
+
+def _name_of(parameter: str) -> str:
+    return unquote(parameter.partition("=")[0]).lower()
+
+
 def _address(text: str) -> Address | None:
     with suppress(ValueError):
         text = text.strip().partition("#")[0]

@@ -6,11 +6,10 @@ from functools import partial
 from aiohttp import web
 
 from reservoir.api.async_queue import AsyncStream
-from reservoir.api.asynchronous import AsyncReservoir, engine_of
+from reservoir.api.asynchronous import AsyncReservoir
 from reservoir.http import json_bodies
 from reservoir.http.body import BodyLimit
 from reservoir.http.gate import Route
-from reservoir.http.header_rules import KeptHeaders
 from reservoir.http.replies import json_reply
 from reservoir.http.routes import streams
 from reservoir.http.schemas import Accepted, BatchAccepted
@@ -18,9 +17,9 @@ from reservoir.http.settings import HttpSettings
 from reservoir.model.batches import BYTES, JSON
 from reservoir.model.errors import InvalidEvent, ReservoirError
 from reservoir.model.events import NewEvent
-from reservoir.model.limits import MAX_INTEGER
-from reservoir.model.streams import Terms
-from reservoir.senders.signatures import id_header_aliases
+from reservoir.senders.fields import is_json
+from reservoir.senders.header_rules import KeptHeaders
+from reservoir.senders.signatures import Standard
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,39 +27,41 @@ class _IngestRoute(Route):
     """A route whose limits are its stream's, which can change, and whose refusals count."""
 
     buffer: AsyncReservoir
-    max_batch_bytes: int | None = None  # None if it takes one event
+    settings: HttpSettings
+    takes_batches: bool = False
 
     async def _body_limit(self, request: web.Request) -> BodyLimit:
         streams.check_query(self.buffer, request)
-        name, store = streams.name_in(request), engine_of(self.buffer).store
-        while name not in (terms := store.terms):
-            await streams.find(self.buffer, name)  # it raises, or brings the terms up to date
-        if self.max_batch_bytes is None:
-            limit = _max_event_bytes(terms[name]), "event_too_large", "max_event_bytes"
-        else:
-            limit = self.max_batch_bytes, "batch_too_large", "max_batch_bytes"
-        return BodyLimit(*limit, name, len(terms))
+        if (name := streams.name_in(request)) in self.settings.doors:
+            detail = f"the stream {name} takes events only at its door, /in/{name}"
+            raise ReservoirError("forbidden", detail, stream=name)
+        limit = await streams.event_limit(self.buffer, name)
+        if not self.takes_batches:
+            return limit
+        most = self.settings.max_batch_bytes
+        return limit._replace(max_bytes=most, reason="batch_too_large", setting="max_batch_bytes")
 
     def _refused(self, request: web.Request, error: ReservoirError) -> None:
-        _count_refusal(self.buffer, streams.name_in(request), error)
+        streams.count_refusal(self.buffer, streams.name_in(request), error)
 
 
 class IngestRoutes:
     def __init__(self, buffer: AsyncReservoir, settings: HttpSettings) -> None:
         self._buffer = buffer
-        self._store = engine_of(buffer).store
         self._settings = settings
         self._kept = KeptHeaders(settings.keep_headers) if settings.keep_headers else None
         # Idempotency-Key still works when `key_header` names a webhook's header.
         named = settings.key_header
-        self._key_headers = dict.fromkeys([named, *id_header_aliases(named), "Idempotency-Key"])
+        aliases = Standard.ID_HEADERS if named.lower() in Standard.ID_HEADERS else ()
+        self._key_headers = dict.fromkeys([named, *aliases, "Idempotency-Key"])
 
     def routes(self) -> list[Route]:
-        post = partial(_IngestRoute, "POST", role="ingest", buffer=self._buffer)
-        most = self._settings.max_batch_bytes
+        post = partial(
+            _IngestRoute, "POST", role="ingest", buffer=self._buffer, settings=self._settings
+        )
         return streams.for_every_stream(
             post("/v1/events", self._append),
-            post("/v1/events/batch", self._append_batch, max_batch_bytes=most),
+            post("/v1/events/batch", self._append_batch, takes_batches=True),
         )
 
     async def _append(self, request: web.Request, body: bytes) -> web.Response:
@@ -70,10 +71,10 @@ class IngestRoutes:
             content_type = request.headers.get("Content-Type")
             if content_type != JSON:
                 content_type = _content_type(request)
-            if content_type == JSON or json_bodies.is_json(content_type):
+            if content_type == JSON or is_json(content_type):
                 json_bodies.check_document(body)
         except ReservoirError as error:
-            _count_refusal(self._buffer, name, error)
+            streams.count_refusal(self._buffer, name, error)
             raise
         receipt = await AsyncStream(self._buffer._async, name).append(
             body, key=key, content_type=content_type, headers=headers
@@ -84,11 +85,11 @@ class IngestRoutes:
         stream = await streams.find(self._buffer, streams.name_in(request))
         try:
             key, headers = self._key(request), self._kept_headers(request)
-            max_bytes = _max_event_bytes(self._store.terms.get(stream.name))
+            max_bytes = (await streams.event_limit(self._buffer, stream.name)).max_bytes
             max_events = self._settings.max_batch_events
             bodies = json_bodies.split_batch(body, _content_type(request), max_events, max_bytes)
         except ReservoirError as error:
-            _count_refusal(self._buffer, stream.name, error)
+            streams.count_refusal(self._buffer, stream.name, error)
             raise
         events = [NewEvent(each, None, JSON, headers) for each in bodies] if headers else bodies
         receipts = await stream.append_many(events, key=key, content_type=JSON)
@@ -107,20 +108,7 @@ class IngestRoutes:
         if self._kept is None:
             return None
         names = self._kept.candidates(request.headers)
-        return {name: _header(request, name) for name in names if name in request.headers}
-
-
-def _max_event_bytes(terms: Terms | None) -> int:
-    """A stream that has just been dropped has no terms. The append itself will say so."""
-    most = terms.limits.max_event_bytes if terms else None
-    return MAX_INTEGER if most is None else most
-
-
-def _count_refusal(buffer: AsyncReservoir, stream: str, error: ReservoirError) -> None:
-    """Counts a refusal made here. The reservoir counts those that it makes itself."""
-    engine = engine_of(buffer)
-    if stream in engine.store.terms:  # or a client could make up names without end
-        engine.tally.refused(error, stream)
+        return {name: _header(request, name) for name in names}
 
 
 def _content_type(request: web.Request) -> str:

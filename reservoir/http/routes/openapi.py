@@ -111,7 +111,8 @@ def _describe(api: list[Route]) -> Json:
         "info": {
             "title": "ingress-reservoir",
             "version": version("ingress-reservoir"),
-            "description": "202 means on disk, 503 means later, and 413 means never.",
+            "description": "202 means on disk, 503 means later, and 413 means never. "
+            "The doors at /in/NAME are left out, since each speaks its sender's protocol.",
         },
         # The URL is relative to this document, so that it is right under any prefix.
         "servers": [{"url": "."}],

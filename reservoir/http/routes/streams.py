@@ -6,8 +6,10 @@ from aiohttp import web
 
 from reservoir.api.async_queue import AsyncStream
 from reservoir.api.asynchronous import AsyncReservoir, engine_of
+from reservoir.http.body import BodyLimit
 from reservoir.http.gate import Route
 from reservoir.model.errors import InvalidRequest, ReservoirError, StorageFailed
+from reservoir.model.limits import MAX_INTEGER
 from reservoir.model.streams import DEFAULT, NAME
 
 PREFIX = "/v1/streams/{stream}"
@@ -50,3 +52,19 @@ async def find(buffer: AsyncReservoir, name: str) -> AsyncStream:
     if not NAME.fullmatch(name):
         raise ReservoirError("not_found", "a stream's name is 1 to 63 of a-z, 0-9, - and _")
     return await buffer.stream(name, create=False)
+
+
+async def event_limit(buffer: AsyncReservoir, name: str) -> BodyLimit:
+    store = engine_of(buffer).store
+    while name not in (terms := store.terms):
+        await find(buffer, name)  # it raises, or brings the terms up to date
+    most = terms[name].limits.max_event_bytes
+    most = MAX_INTEGER if most is None else most
+    return BodyLimit(most, "event_too_large", "max_event_bytes", name, len(terms))
+
+
+def count_refusal(buffer: AsyncReservoir, name: str, error: ReservoirError) -> None:
+    """Counts a refusal that a route makes. The reservoir counts those that it makes itself."""
+    engine = engine_of(buffer)
+    if name in engine.store.terms:  # or a client could make up names without end
+        engine.tally.refused(error, name)

@@ -9,6 +9,7 @@ import pytest
 
 from reservoir import InvalidRequest, Limits, NewEvent
 from reservoir.forward import NatsSink
+from reservoir.http import Door, HttpSettings, create_app, listen
 from tests.forward.harness import (
     dead_letters,
     drain,
@@ -19,6 +20,7 @@ from tests.forward.harness import (
     until_figure,
 )
 from tests.forward.sinks.test_http_connection import reset
+from tests.http.client import Client
 from tests.support import free_port, program
 
 nats = pytest.importorskip("nats")
@@ -211,6 +213,19 @@ async def test_only_a_streams_ack_counts(buffer, server, caplog):
         assert (await buffer.snapshot()).pending_rows == 1
         await server.add_stream()
         await until_figure(buffer, "delivered_rows", 1)
+
+
+async def test_a_doors_request_goes_as_headers_that_its_sender_cannot_forge(buffer, server):
+    await server.start()
+    await server.add_stream()
+    app = create_app(buffer, HttpSettings(doors={"default": Door(sender="none", paths=["/p"])}))
+    async with listen(app, port=0) as url, Client(url) as client:
+        headers = {"Content-Encoding": "snappy", "Reservoir-Query": "forged"}
+        await client.request("PUT", "/in/default/p", b"x", headers)
+    await drain(buffer, NatsSink(server.url))
+    (message,) = await server.messages()
+    names = ("Content-Encoding", "Reservoir-Method", "Reservoir-Path", "Reservoir-Query")
+    assert list(map(message.headers.get, names)) == ["snappy", "PUT", "/p", None]
 
 
 async def test_kept_headers_arrive_but_give_the_stream_no_orders(buffer, server):

@@ -1,0 +1,105 @@
+"""The doors, at `/in/NAME`: a sender's request is proved, and then stored as it came."""
+
+import asyncio
+from dataclasses import dataclass
+from functools import partial
+
+from aiohttp import web
+
+from reservoir.api.async_queue import AsyncStream
+from reservoir.api.asynchronous import AsyncReservoir, engine_of
+from reservoir.engine.streams import declare
+from reservoir.http.body import BodyLimit
+from reservoir.http.gate import Gate, Route
+from reservoir.http.guard import Denied
+from reservoir.http.routes import streams
+from reservoir.model.errors import InvalidRequest, ReservoirError
+from reservoir.model.streams import StreamChange
+from reservoir.senders.reception import Reception, Reply
+from reservoir.senders.signatures import Message
+from reservoir.senders.table import SENDERS
+
+_PATH = "/in/{stream}{path:(?:/.*)?}"
+# A larger body is verified in a thread, since the event loop serves every other sender too.
+_VERIFY_ON_LOOP_BYTES = 256 * 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class _DoorRoute(Route):
+    doors: "DoorRoutes"
+
+    async def _body_limit(self, request: web.Request) -> BodyLimit:
+        self.doors.check_head(request)
+        limit = await streams.event_limit(self.doors.buffer, streams.name_in(request))
+        return limit._replace(inflates=False)
+
+    def _refused(self, request: web.Request, error: ReservoirError) -> None:
+        streams.count_refusal(self.doors.buffer, streams.name_in(request), error)
+
+
+class DoorRoutes:
+    def __init__(self, buffer: AsyncReservoir, gate: Gate) -> None:
+        self.buffer = buffer
+        self._guard, settings = gate._guard, gate.settings
+        self._doors = {
+            name: Reception(door, settings.keep_headers) for name, door in settings.doors.items()
+        }
+
+    def routes(self) -> list[Route]:
+        route = partial(_DoorRoute, path=_PATH, handler=self._receive, role=None, doors=self)
+        return [route("POST"), route("PUT")]
+
+    async def make_streams(self, _: web.Application) -> None:
+        engine = engine_of(self.buffer)
+        changes = {
+            name: StreamChange(usual=SENDERS[reception.door.sender].usual_settings())
+            for name, reception in self._doors.items()
+            if name not in engine.streams_awaiting_room
+        }
+        if changes:
+            await asyncio.to_thread(declare, engine, changes)
+        for name in changes:
+            if original := engine.store.terms[name].own.copy_of:
+                raise InvalidRequest(f"{name} is a copy of {original}, so it can have no door")
+
+    def check_head(self, request: web.Request) -> None:
+        """Refuses all that can be refused before the body is read."""
+        name, headers = streams.name_in(request), request.headers
+        if not (reception := self._doors.get(name)):
+            raise ReservoirError("not_found", "there is no door of that name")
+        if reception.scheme:
+            wanted = reception.scheme.headers
+            if not any(map(headers.__contains__, wanted)) and not reception.open_handshake(headers):
+                raise Denied("no_credentials", f"this door needs a signature in {wanted[0]}", name)
+        elif not reception.door.secrets:
+            self._guard.refuse_web_pages(headers, name)
+        elif not (tokens := reception.tokens_in(headers, request.rel_url.raw_query_string)):
+            raise Denied("no_credentials", "this door needs its token", name)
+        elif not reception.knows(tokens):
+            raise Denied("wrong_token", "that is not this door's token", name)
+        if (path := request.match_info["path"]) and path not in reception.door.paths:
+            raise ReservoirError("not_found", "this door has no such path; list it in `paths`")
+
+    async def _receive(self, request: web.Request, body: bytes) -> web.Response:
+        name, headers = streams.name_in(request), request.headers
+        reception = self._doors[name]
+        if handshake := reception.open_handshake(headers):
+            return _response(handshake)
+        query = request.rel_url.raw_query_string
+        message = Message(headers, body, request.match_info["path"], query)
+        if scheme := reception.scheme:
+            if len(body) > _VERIFY_ON_LOOP_BYTES:
+                problem = await asyncio.to_thread(scheme.problem_with, message)
+            else:
+                problem = scheme.problem_with(message)
+            if problem:
+                raise Denied("wrong_signature", problem, name)
+        if handshake := reception.signed_handshake(body):
+            return _response(handshake)
+        batch = reception.batch(name, request.method, headers, message)
+        await AsyncStream(self.buffer._async, name)._store(batch)
+        return _response(reception.reply(headers))
+
+
+def _response(reply: Reply) -> web.Response:
+    return web.Response(status=reply.status, headers=reply.headers, body=reply.body)
