@@ -21,6 +21,7 @@ from reservoir.cli.settings import (
 )
 from reservoir.engine import streams
 from reservoir.forward import Forwarder, ForwardSettings, HttpSink, NatsSink
+from reservoir.http import Door
 from reservoir.http.acceptor import max_connections
 
 log = logging.getLogger("reservoir.serve")
@@ -33,12 +34,15 @@ class ServedStreams:
     def __init__(self, settings: CliSettings) -> None:
         """Checks the settings, and touches no file."""
         self._changes = settings.stream_changes()
-        self._downstreams: dict[str, tuple[HttpSink | NatsSink, ForwardSettings]] = {}
+        self._downstreams: dict[str, StreamSettings] = {}
+        self.doors: dict[str, Door] = {}
         for name, own in settings.streams.items():
             with blaming(name):
-                sink, forwarding = _sink(own), own.build(ForwardSection)
-            if sink:
-                self._downstreams[name] = sink, forwarding
+                if door := own.door():
+                    self.doors[name] = door
+                if _is_forwarded(own):
+                    _downstream(own, door)  # only to check its settings
+                    self._downstreams[name] = own
 
     async def declare(self, buffer: AsyncReservoir) -> None:
         """Make them all. On a full disk, leave out the new ones, so that the rest can drain."""
@@ -55,17 +59,20 @@ class ServedStreams:
             await asyncio.to_thread(streams.declare, engine, rest)
 
     def forwarders(self, buffer: AsyncReservoir) -> list[Forwarder]:
-        sends = sum(forwarding.concurrency for _, forwarding in self._downstreams.values())
+        forwarders, sends, terms = [], 0, engine_of(buffer).store.terms
+        for name, own in self._downstreams.items():
+            # A copy's events passed its original's door, and are signed with that one's secrets.
+            original = terms[name].own.copy_of if name in terms else own.copy_of
+            sink, forwarding = _downstream(own, self.doors.get(original or name))
+            forwarders.append(Forwarder(AsyncStream(buffer._async, name), sink, forwarding))
+            sends += forwarding.concurrency
         if sends > max_connections():
             log.warning(
                 "the forwarders may need %d connections, and there are file descriptors for %d. "
                 "Raise the limit on open files (ulimit -n), or lower forward_concurrency",
                 *(sends, max_connections()),
             )
-        return [
-            Forwarder(AsyncStream(buffer._async, name), *downstream)
-            for name, downstream in self._downstreams.items()
-        ]
+        return forwarders
 
     async def tend(self, buffer: AsyncReservoir) -> NoReturn:
         async with asyncio.TaskGroup() as tasks:
@@ -105,20 +112,22 @@ class ServedStreams:
                 )
 
 
-def _sink(settings: StreamSettings) -> HttpSink | NatsSink | None:
-    for_http = settings.named(HttpSinkSection)
-    if settings.forward_to is None:
-        idle = settings.named(ForwardSection) + for_http
-        if idle and "forward_to" not in settings.named(DownstreamSection):
-            raise click.UsageError(f"{idle[0]} needs forward_to")
-        return None
+def _is_forwarded(settings: StreamSettings) -> bool:
+    idle = settings.named(ForwardSection) + settings.named(HttpSinkSection)
+    if idle and "forward_to" not in settings.named(DownstreamSection):
+        raise click.UsageError(f"{idle[0]} needs forward_to")
+    return settings.forward_to is not None
 
-    scheme = settings.forward_to.partition("://")[0].lower()
+
+def _downstream(
+    settings: StreamSettings, door: Door | None
+) -> tuple[HttpSink | NatsSink, ForwardSettings]:
+    url, forwarding = settings.forward_to, settings.build(ForwardSection)
+    scheme = url.partition("://")[0].lower()
     if scheme in ("http", "https"):
-        sink: HttpSink = settings.build(HttpSinkSection, url=settings.forward_to)
-        return sink
+        return settings.build(HttpSinkSection, url=url, door=door), forwarding
     if scheme not in ("nats", "tls"):
         raise click.UsageError("forward_to must begin with http://, https://, nats:// or tls://")
-    if for_http:
+    if for_http := settings.named(HttpSinkSection):
         raise click.UsageError(f"{for_http[0]} is for HTTP, but forward_to names NATS")
-    return NatsSink(settings.forward_to)
+    return NatsSink(url), forwarding

@@ -31,8 +31,8 @@ def run(settings: CliSettings) -> None:
 
 async def _serve(settings: CliSettings) -> None:
     # Settings are checked before the file is opened, so that a mistake leaves the file untouched.
-    http = settings.build(HttpSection, access=settings.build(AccessSection))
     streams = ServedStreams(settings)
+    http = settings.build(HttpSection, access=settings.build(AccessSection), doors=streams.doors)
     path, stored = settings.path(), settings.ingress_keywords()
     await _try_listening(settings, http)
 
@@ -57,6 +57,10 @@ async def _serve(settings: CliSettings) -> None:
         async with _listen(settings, create_app(buffer, http, registry=registry)) as url:
             log.info("opened %s with %s pending; durability %s", path, pending, settings.durability)
             log.info("listening on %s", url)
+            for name, door in streams.doors.items():
+                log.info(
+                    "the door of %s takes the sender %s at %s/in/%s", name, door.sender, url, name
+                )
             tending = start(streams.tend(buffer), "the care of the streams")
             for forwarder in forwarders:
                 start(forwarder.run(), "the forwarder")

@@ -11,8 +11,11 @@ from reservoir import Reservoir
 from reservoir.cli.kit import values
 from reservoir.cli.kit.sections import Given, Section, Setting
 from reservoir.cli.kit.values import COUNT, DURATION, NAME, NAMES, PATH, SECRET, SIZE, SWITCH, URL
+from reservoir.cli.secret_files import read_secrets
 from reservoir.model.errors import InvalidRequest
-from reservoir.model.streams import DEFAULT, StreamChange, checked_name
+from reservoir.model.streams import DEFAULT, DETACHED, StreamChange, checked_name
+from reservoir.senders.door import ALGORITHMS, Door
+from reservoir.senders.table import SENDERS
 
 STREAM = values.ValueType("NAME", "a stream's name", lambda text: checked_name(text.lower()))
 
@@ -167,7 +170,26 @@ class HttpSinkSection(Section):
     )
 
 
+class DoorSection(Section):
+    target = "reservoir.http:Door"
+
+    sender = Setting(values.choice(*SENDERS), "Take this sender's requests at /in/NAME.")
+    secrets = Setting(values.SECRETS, "Any one admits. The first signs on the way out.")
+    paths = Setting(NAMES, "The paths below the door that are taken too.")
+    key_header = Setting(NAME, "The header that holds the idempotency key.")
+    key_field = Setting(NAME, "The form's field, or the dotted path in JSON, that holds it.")
+    reply_status = Setting(COUNT, "The status that says accepted.")
+    reply_body = Setting(values.VERBATIM, "The body of that reply.")
+    public_url = Setting(URL, "twilio: the door's URL, as Twilio calls it.")
+    token_header = Setting(NAME, "token: a further header that may hold it.")
+    signature_header = Setting(NAME, "hmac: the header that holds the signature.")
+    signature_algorithm = Setting(values.choice(*ALGORITHMS), "hmac: its hash.")
+    signature_encoding = Setting(values.choice("hex", "base64"), "hmac: how it is spelt.")
+    signature_prefix = Setting(values.VERBATIM, "hmac: what stands before it.")
+
+
 class StreamSettings(
+    DoorSection,
     LimitsSection,
     CompressionSection,
     RetentionSection,
@@ -178,9 +200,25 @@ class StreamSettings(
     """What may stand under `[streams.NAME]`."""
 
     copy_of = Setting(STREAM, "Get every event that this other stream admits; off detaches.")
+    secrets_file = Setting(PATH, "A file with the door's secrets, one a line.")
+
+    def door(self) -> Door | None:
+        named = self.named(DoorSection) + ["secrets_file"] * bool(self.secrets_file)
+        if not self.sender:
+            if named:
+                raise click.UsageError(f"{named[0]} needs sender")
+            return None
+        if self.copy_of not in (None, DETACHED):
+            raise click.UsageError("a copy gets its original's events, so it can have no sender")
+        if self.secrets and self.secrets_file:
+            raise click.UsageError("give secrets or secrets_file, but not both")
+        from_file = {"secrets": read_secrets(self.secrets_file)} if self.secrets_file else {}
+        door: Door = self.build(DoorSection, **from_file)
+        return door
 
     def change(self) -> StreamChange:
-        return StreamChange(**_stored(self), copy_of=self.copy_of)
+        usual = SENDERS[self.sender].usual_settings() if self.sender else None
+        return StreamChange(**_stored(self), copy_of=self.copy_of, usual=usual)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from reservoir import Limits, Reservoir, Retention
 from reservoir.cli.group import serve
 from reservoir.cli.kit.flags import flag_name
 from reservoir.cli.kit.sections import Given
-from reservoir.cli.settings import CliSettings
+from reservoir.cli.settings import CliSettings, DoorSection
 from reservoir.cli.sources import load_settings
 
 SECRET = "hunter2-hunter2"
@@ -150,12 +150,14 @@ def test_the_repr_of_the_settings_holds_no_secret():
 
 
 @pytest.mark.parametrize(
-    "section", [each for each in CliSettings.__bases__ if each.target], ids=lambda s: s.target
+    "section",
+    [each for each in (*CliSettings.__bases__, DoorSection) if each.target],
+    ids=lambda s: s.target,
 )
 def test_everything_that_the_library_offers_is_a_setting(section):
     offered = inspect.signature(pkgutil.resolve_name(section.target).__init__).parameters
     keywords = {section.keyword(setting) for setting in section.declared()}
-    assert keywords == offered.keys() - {"self", "access", "url"}
+    assert keywords == offered.keys() - {"self", "access", "url", "door", "doors"}
 
 
 def test_every_setting_is_a_flag_of_serve_and_is_in_the_manual():

@@ -147,6 +147,12 @@ def _headers(value: object) -> dict[str, str]:
     return {name: text.strip() for name, text in pairs}
 
 
+def _secrets(value: object) -> tuple[str, ...]:
+    """Never split at commas, which a secret may hold. Text that spells a list is a mistake."""
+    items = [SECRET.parse(item) for item in _items(value, "\n")]
+    return tuple(_checked(items, bool(items) and not items[0].startswith(('["', "['"))))
+
+
 def choice(*words: str) -> ValueType:
     pattern = "|".join(words)
     return ValueType(pattern, " or ".join(words), lambda text: _match(pattern, text)[0].lower())
@@ -183,6 +189,13 @@ SECRET = ValueType(
     "text that is neither empty nor off",
     lambda text: _checked(text, text.lower() not in ("", "off")),
 )
+SECRETS = ValueType(
+    "SECRET",
+    "one or more secrets other than off, as a TOML array or one on each line",
+    _secrets,
+    repeats=True,
+)
+VERBATIM = ValueType("TEXT", "text", str, strips=False)
 NAMES = ValueType(
     "NAME,...", "a list of names", lambda value: tuple(_items(value, ",")), ",".join, repeats=True
 )
