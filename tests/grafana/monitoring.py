@@ -73,8 +73,15 @@ def prometheus_scraping(url, name, folder):
             {"job_name": name, "static_configs": [{"targets": [urlsplit(url).netloc]}]}
         ],
     }
-    (folder / "prometheus.yml").write_text(json.dumps(config))
-    port = free_port()
+    with running_prometheus(json.dumps(config), folder, free_port()) as prometheus:
+        wait_for(lambda: prometheus.has_scraped(2), "Prometheus to scrape twice")
+        yield prometheus
+
+
+@contextmanager
+def running_prometheus(config, folder, port, *flags):
+    folder.mkdir(exist_ok=True)
+    (folder / "prometheus.yml").write_text(config)
     command = [
         program("prometheus"),
         f"--config.file={folder / 'prometheus.yml'}",
@@ -82,11 +89,9 @@ def prometheus_scraping(url, name, folder):
         f"--web.listen-address=127.0.0.1:{port}",
         "--log.level=warn",
     ]
-    with subprocess.Popen(command) as process:
+    with subprocess.Popen([*command, *flags]) as process:
         try:
-            prometheus = Prometheus(port)
-            wait_for(lambda: prometheus.has_scraped(2), "Prometheus to scrape twice")
-            yield prometheus
+            yield Prometheus(port)
         finally:
             process.kill()
 

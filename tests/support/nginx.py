@@ -13,7 +13,7 @@ master_process off;
 pid nginx.pid;
 events {{}}
 http {{
-    access_log off;
+    access_log access.log;
     client_body_temp_path body;
     proxy_temp_path proxy;
     fastcgi_temp_path fastcgi;
@@ -21,21 +21,23 @@ http {{
     uwsgi_temp_path uwsgi;
     server {{
         listen 127.0.0.1:{port};
-        location / {{
-            proxy_pass {url};
-            {directives}
-        }}
+        {location}
     }}
 }}
 """
 
 
-@contextmanager
 def nginx(url, folder, directives=""):
-    """Passes every path to `url`. Yields an endpoint to send requests to."""
+    """Passes every path to `url`."""
+    return nginx_with(f"location / {{ proxy_pass {url}; {directives} }}", folder)
+
+
+@contextmanager
+def nginx_with(location, folder):
+    """Yields an endpoint to send requests to."""
     port = free_port()
     config = folder / "nginx.conf"
-    config.write_text(_CONFIG.format(port=port, url=url, directives=directives))
+    config.write_text(_CONFIG.format(port=port, location=location))
     with subprocess.Popen(
         [program("nginx"), "-p", folder, "-c", config, "-e", "stderr"]
     ) as process:
