@@ -285,6 +285,28 @@ tests:
               summary: "rotated is turning requests away: wrong_signature."
               runbook_url: docs/runbook.md#reservoircredentialswrong
 
+  - name: one wrong proof at a door that admits nothing fires
+    interval: 1m
+    input_series:
+      - series: 'reservoir_stream_denied_total{instance="i", stream="wrong", cause="wrong_signature"}'
+        values: "0x5 1x10"
+      - series: 'reservoir_stream_events_accepted_total{instance="i", stream="wrong"}'
+        values: "0x15"
+      - series: 'reservoir_stream_denied_total{instance="i", stream="busy", cause="wrong_token"}'
+        values: "0x5 1x10"
+      - series: 'reservoir_stream_events_accepted_total{instance="i", stream="busy"}'
+        values: "0+1x15"
+      - series: 'reservoir_stream_denied_total{instance="i", stream="scanned", cause="no_credentials"}'
+        values: "0+100x15"
+    alert_rule_test:
+      - alertname: ReservoirDoorShut
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: i, stream: wrong }
+            exp_annotations:
+              summary: "The door of wrong on i refuses every proof."
+              runbook_url: docs/runbook.md#reservoirdoorshut
+
   - name: a lasting outage downstream fires, and a short one does not
     interval: 1m
     input_series:

@@ -150,6 +150,17 @@ groups:
           summary: "{{ $labels.instance }} is turning requests away: {{ $labels.cause }}."
           runbook_url: docs/runbook.md#reservoircredentialswrong
 
+      - alert: ReservoirDoorShut
+        expr: |
+          sum without (cause) (increase(reservoir_stream_denied_total{cause=~"wrong_.*"}[1h])) > 0
+          unless increase(reservoir_stream_events_accepted_total[1h]) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The door of {{ $labels.stream }} on {{ $labels.instance }} refuses every proof."
+          runbook_url: docs/runbook.md#reservoirdoorshut
+
       - alert: ReservoirKeysShortened
         expr: reservoir_keys_shortened_to_seconds >= 0
         for: 15m

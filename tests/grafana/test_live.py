@@ -15,6 +15,7 @@ def test_prometheus_answers_every_query_about_a_live_server(tmp_path):
         Server(
             tmp_path / "events.db",
             *("--max-pending-rows", 3, "--forward-to", f"{downstream.url}/v1/events"),
+            env={"RESERVOIR_STREAMS__LOGS__SENDER": "none"},
         ) as server,
         prometheus_scraping(server.url, "reservoir", tmp_path) as prometheus,
     ):
