@@ -1,10 +1,12 @@
 """Reads secrets from a file, one a line. No message repeats any of its content."""
 
+import re
 from pathlib import Path
 
 from click import UsageError
 
 _MAX_BYTES = 64 * 1024
+_COMMENT = re.compile(r"#+( |$)|//|```")
 
 
 def read_secrets(path: Path) -> tuple[str, ...]:
@@ -20,7 +22,7 @@ def read_secrets(path: Path) -> tuple[str, ...]:
         raise UsageError(f"{path} is not UTF-8; save it as UTF-8") from None
     for number, line in enumerate(lines, 1):
         # Taken for a secret, a comment would admit anyone who could guess it.
-        if line.startswith(("# ", "//", "```")) or not line.isprintable():
+        if _COMMENT.match(line) or not line.isprintable():
             raise UsageError(f"line {number} of {path} is a comment, or is not text; remove it")
     if not any(lines):
         raise UsageError(f"{path} has no secret in it")

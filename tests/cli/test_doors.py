@@ -48,11 +48,12 @@ def test_a_door_that_cannot_work_stops_the_start_with_its_name(cli, db, settings
     [
         (b"\n \n", "has no secret"),
         (f"# the old one\n{SECRET}".encode(), "line 1 .* is a comment"),
+        (f"{SECRET}\n#\n".encode(), "line 2 .* is a comment"),
         (SECRET.encode("utf-16"), "not UTF-8"),
         (SECRET.encode("utf-16-le"), "line 1 .* is not text"),
         (bytes(100_000), "too large"),
     ],
-    ids=["empty", "comment", "UTF-16", "UTF-16 with no mark", "large"],
+    ids=["empty", "comment", "empty comment", "UTF-16", "UTF-16 with no mark", "large"],
 )
 def test_a_file_that_is_not_plainly_secrets_is_refused(settings, tmp_path, content, message):
     (file := tmp_path / "secrets").write_bytes(content)
