@@ -7,6 +7,8 @@ from urllib.parse import parse_qsl
 
 import msgspec
 
+from reservoir.model.json_text import with_whole_characters
+
 FORM = "application/x-www-form-urlencoded"
 # A form is parsed before its sender is known, so the work must be bounded.
 _MAX_FORM_FIELDS = 1000
@@ -32,7 +34,7 @@ def form_fields(body: bytes) -> list[tuple[str, str]] | None:
 def field_in(body: bytes, content_type: str, name: str) -> str | None:
     """The text or whole number at a dotted path in JSON, or else a form's field of that name."""
     try:
-        value: Any = body.removeprefix(BOM_UTF8)
+        value: Any = with_whole_characters(body.removeprefix(BOM_UTF8))
         for step in name.split("."):
             value = _member(step).decode(value).value
         return str(msgspec.json.decode(value, type=str | int))

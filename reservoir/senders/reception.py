@@ -53,7 +53,7 @@ class Reception:
         found = [value.strip()] if scheme.lower() == "bearer" else []
         if scheme.lower() == "basic":
             with suppress(ValueError):
-                found.append(base64.b64decode(value).decode().partition(":")[2])
+                found.append(base64.b64decode(value).decode("latin-1").partition(":")[2])
         if self.door.token_header:
             found += headers.getall(self.door.token_header, ())
         # A + is taken as it is: no token has a space.
@@ -105,7 +105,8 @@ class Reception:
         else:
             key = next(filter(None, map(headers.get, self._key_headers)), None)
         is_usable = key and len(key) <= _MAX_KEY_CHARACTERS and key.isprintable()
-        return key if key and is_usable and not self._has_secret(key) else None
+        # U+FFFD stands in for any broken character, so different keys could look the same.
+        return key if key and is_usable and not ("\ufffd" in key or self._has_secret(key)) else None
 
     def _kept_headers(self, headers: Headers) -> dict[str, str]:
         # Connection lists the headers that were meant for one hop only.
@@ -114,7 +115,9 @@ class Reception:
         kept = {}
         for name in self._kept.candidates(headers):
             value = _value(headers, name, if_empty="")
-            if value is not None and name.lower() not in private and not self._has_secret(value):
+            if self.scheme and name.lower() in self.scheme.covers:
+                kept[name] = headers[name]  # as it was verified, since it will be signed again
+            elif value is not None and name.lower() not in private and not self._has_secret(value):
                 kept[name] = value
         return kept
 
@@ -125,7 +128,7 @@ class Reception:
     def _has_secret(self, text: str) -> bool:
         """A proxy may have copied the URL, with its token, into a header of any name."""
         plain = unquote(text)
-        in_url = "?token=" in plain or "&token=" in plain
+        in_url = "?token=" in plain.lower().replace("&", "?")
         return in_url or any(secret in plain or secret in text for secret in self._telling)
 
 

@@ -32,6 +32,7 @@ class Scheme(ABC):
     """Any of its keys admits. Where only one signature fits, the first key makes it."""
 
     headers: tuple[str, ...]  # a signed request has at least one of these
+    covers: tuple[str, ...] = ()  # the other headers that it signs as they are, in lower case
 
     def __init__(self, secrets: Sequence[str]) -> None:
         self._keys = [self._key_in(secret) for secret in secrets]
@@ -129,6 +130,7 @@ class Standard(Scheme):
     _FAMILIES = ("webhook", "svix")
     headers = tuple(f"{family}-signature" for family in _FAMILIES)
     ID_HEADERS = tuple(f"{family}-id" for family in _FAMILIES)
+    covers = ID_HEADERS
 
     def problem_with(self, message: Message) -> str | None:
         signed = (family for family in self._FAMILIES if f"{family}-signature" in message.headers)

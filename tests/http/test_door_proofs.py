@@ -138,7 +138,7 @@ async def test_any_hmac_of_the_body_can_be_described(door, settings, spell):
 async def test_a_token_is_taken_wherever_a_shipper_can_put_it(door):
     server = await door(Door(sender="token", secrets=[TOKEN], token_header="X-Pass"))
     for token, status in {TOKEN: 200, "wrong": 401, "": 401}.items():
-        basic = base64.b64encode(f"anyone:{token}".encode()).decode()
+        basic = base64.b64encode(f"andré:{token}".encode("latin-1")).decode()
         for query, headers in [
             ("", {"Authorization": f"bearer {token}"}),
             ("", {"Authorization": f"Basic {basic}"}),

@@ -2,12 +2,14 @@
 
 import gzip
 import json
+import threading
 
 import pytest
 from aiohttp import web
 
-from reservoir import InvalidRequest, Limits, Origin, Retention
+from reservoir import InvalidEvent, InvalidRequest, Limits, Origin, Retention
 from reservoir.http import Door, HttpSettings, create_app, listen
+from reservoir.senders import fields
 from tests.http.client import Client
 from tests.support import noise
 from tests.support.makers import FORM, JSON, GitHub, Stripe
@@ -75,6 +77,7 @@ async def test_only_the_listed_paths_are_taken_and_nothing_can_be_read(door):
         ("data.id", b'\xef\xbb\xbf{"id": "no", "data": {"id": "yes"}}', JSON, "yes"),
         ("id", b'{"id": 18446744073709551617}', {}, "18446744073709551617"),
         ("a.b", b"x=1&a.b=caf%C3%A9", FORM, "café"),
+        ("id", b'{"text": "cut in an emoji \\ud83d", "id": "yes"}', JSON, "yes"),
         ("data.id", b'{"data": [1]}', JSON, None),
         ("id", b"[" * 100_000, JSON, None),
         ("id", b"id=%ff", FORM, None),
@@ -92,6 +95,28 @@ async def test_a_key_that_cannot_be_read_costs_no_event(door, field, body, heade
     for _ in range(2):
         assert (await server.post("/in/a", body, headers)).status == 200
     assert [event.key for event in await server.at_door()] == ([key] if key else [None, None])
+
+
+async def test_a_large_form_is_not_parsed_on_the_event_loop(door, monkeypatch):
+    threads, parse = [], fields.form_fields
+    monkeypatch.setattr(
+        fields, "form_fields", lambda body: threads.append(threading.get_ident()) or parse(body)
+    )
+    server = await door(Door(sender="none", key_field="id"))
+    await server.post("/in/a", b"id=1&text=" + b"%41" * 20_000, FORM)
+    assert [event.key for event in await server.at_door()] == ["1"]
+    assert threading.get_ident() not in threads
+
+
+async def test_a_doors_key_stands_for_one_event_and_not_for_a_batch(door):
+    server = await door(Door(sender="none", key_header="X-Id"))
+    stream = await server.buffer.stream("a")
+    await server.post("/in/a", b"1", {"X-Id": "door"})
+    with pytest.raises(InvalidEvent, match="idempotency_conflict"):
+        await stream.append_many([b"1", b"2"], key="door")
+    await stream.append_many([b"2", b"3"], key="batch")
+    assert (await server.post("/in/a", b"4", {"X-Id": "batch"})).status == 200
+    assert [event.body for event in await server.at_door()] == [b"1", b"2", b"3"]
 
 
 async def test_a_header_that_is_not_text_costs_no_event(door):
@@ -154,6 +179,7 @@ async def test_a_shipper_keeps_every_header_but_those_that_could_mislead_or_be_s
     )
     headers = kept | dict.fromkeys(left_out, "private") | {"Connection": "keep-alive, x-one-hop"}
     headers |= {"X-Pass": TOKEN, "X-Echo": f"/in/a?token={TOKEN}", "Authorization": "Bearer other"}
+    headers |= {"Referer": "/in/a?Token=older"}
     query = f"a=1&token=older&Token={TOKEN}&%74oken=x&again={TOKEN}&z"
     assert (await server.post(f"/in/a?{query}", b"x", headers)).status == 200
     (event,) = await server.at_door()

@@ -193,7 +193,9 @@ class HttpSink(Sink):
         further |= {n: v for n, v in event.headers.items() if n.lower() == "idempotency-key"}
         # Without that proof, anyone who can append could have an event signed.
         if (door := self._door) and door._scheme and origin.proof == door.sender:
-            further |= door._scheme.sign(Message(headers, event.body, origin.path, origin.query))
+            # The service verifies the query that it gets, which has the target's parameters too.
+            query = below(self._url, origin.path, origin.query).raw_path.partition("?")[2]
+            further |= door._scheme.sign(Message(headers, event.body, origin.path, query))
         return further
 
     def _classify(self, status: int, headers: Mapping[str, str], reply: bytes) -> Failure | None:

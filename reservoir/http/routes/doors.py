@@ -13,15 +13,17 @@ from reservoir.http.body import BodyLimit
 from reservoir.http.gate import Gate, Route
 from reservoir.http.guard import Denied
 from reservoir.http.routes import streams
+from reservoir.model.batches import Batch
 from reservoir.model.errors import InvalidRequest, ReservoirError
 from reservoir.model.streams import StreamChange
-from reservoir.senders.reception import Reception, Reply
+from reservoir.senders.reception import Headers, Reception, Reply
 from reservoir.senders.signatures import Message
 from reservoir.senders.table import SENDERS
 
 _PATH = "/in/{stream}{path:(?:/.*)?}"
-# A larger body is verified in a thread, since the event loop serves every other sender too.
-_VERIFY_ON_LOOP_BYTES = 256 * 1024
+# A larger body is examined in a thread, since the event loop serves every other sender too. A form
+# that is all escapes takes about a third of a second for each MiB.
+_EXAMINE_ON_LOOP_BYTES = 32 * 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,18 +89,23 @@ class DoorRoutes:
             return _response(handshake)
         query = request.rel_url.raw_query_string
         message = Message(headers, body, request.match_info["path"], query)
-        if scheme := reception.scheme:
-            if len(body) > _VERIFY_ON_LOOP_BYTES:
-                problem = await asyncio.to_thread(scheme.problem_with, message)
-            else:
-                problem = scheme.problem_with(message)
-            if problem:
-                raise Denied("wrong_signature", problem, name)
-        if handshake := reception.signed_handshake(body):
-            return _response(handshake)
-        batch = reception.batch(name, request.method, headers, message)
-        await AsyncStream(self.buffer._async, name)._store(batch)
+        examine = partial(_examine, reception, name, request.method, headers, message)
+        is_large = len(body) > _EXAMINE_ON_LOOP_BYTES
+        found = await asyncio.to_thread(examine) if is_large else examine()
+        if isinstance(found, Reply):
+            return _response(found)
+        await AsyncStream(self.buffer._async, name)._store(found)
         return _response(reception.reply(headers))
+
+
+def _examine(
+    reception: Reception, name: str, method: str, headers: Headers, message: Message
+) -> Batch | Reply:
+    """All of the work that grows with the body. Gives the event, or the reply to a handshake."""
+    if reception.scheme and (problem := reception.scheme.problem_with(message)):
+        raise Denied("wrong_signature", problem, name)
+    handshake = reception.signed_handshake(message.body)
+    return handshake or reception.batch(name, method, headers, message)
 
 
 def _response(reply: Reply) -> web.Response:

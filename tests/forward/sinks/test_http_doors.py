@@ -24,6 +24,7 @@ from tests.support.makers import (
     Standard,
     Stripe,
     Svix,
+    Twilio,
 )
 from tests.support.server import run
 
@@ -92,6 +93,27 @@ async def test_each_family_of_standard_headers_that_arrived_is_fresh_and_no_othe
     assert [Svix().accepts(each) for each in sent] == [True, True, True]
     assert [Standard().accepts(each) for each in sent] == [True, False, True]
     assert [each.headers.get("svix-id") for each in sent] == ["key-1", "key-2", None]
+
+
+@pytest.mark.parametrize("header", [("webhook-id", "unsigned"), ("Connection", "webhook-id")])
+async def test_the_id_that_was_verified_is_the_one_that_is_signed(
+    buffer, through, downstream, header
+):
+    event = Standard().event(1)
+    client = await through(Standard().door())
+    assert (await client.post("/in/a", event.body, [*event.headers.items(), header])).status == 200
+    await drain(await buffer.stream("a"), HttpSink(downstream.url, door=Standard().door()))
+    (request,) = downstream.taken
+    assert request.headers["webhook-id"] == "key-1" and Standard().accepts(as_sent(request))
+
+
+async def test_twilios_signature_covers_the_targets_own_parameters(
+    buffer, downstream, accept_long_ago
+):
+    await accept_long_ago(Twilio())
+    sink = HttpSink(f"{downstream.url}?code=ours", door=Twilio().door())
+    await drain(await buffer.stream("a"), sink)
+    assert [Twilio().accepts(as_sent(request)) for request in downstream.taken] == [True, True]
 
 
 async def test_only_an_event_that_passed_this_senders_proof_is_signed(buffer, through, downstream):
