@@ -12,6 +12,8 @@ from reservoir.model.json_text import with_whole_characters
 FORM = "application/x-www-form-urlencoded"
 # A form is parsed before its sender is known, so the work must be bounded.
 _MAX_FORM_FIELDS = 1000
+# No key is longer, even if all escaped. Decoding a long field holds the GIL, and takes much memory.
+_MAX_KEY_BYTES = 16 * 1024
 
 
 def media_type(content_type: str) -> str:
@@ -39,8 +41,12 @@ def field_in(body: bytes, content_type: str, name: str) -> str | None:
             value = _member(step).decode(value).value
         return str(msgspec.json.decode(value, type=str | int))
     except (ValueError, RecursionError, msgspec.MsgspecError):
-        is_form = media_type(content_type) == FORM
-        return dict(form_fields(body) or ()).get(name) if is_form else None
+        return _form_field(body, name) if media_type(content_type) == FORM else None
+
+
+def _form_field(body: bytes, name: str) -> str | None:
+    short = (each for each in body.split(b"&", _MAX_FORM_FIELDS) if len(each) <= _MAX_KEY_BYTES)
+    return dict(form_fields(b"&".join(short)) or ()).get(name)
 
 
 @lru_cache(maxsize=1024)

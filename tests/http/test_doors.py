@@ -97,15 +97,20 @@ async def test_a_key_that_cannot_be_read_costs_no_event(door, field, body, heade
     assert [event.key for event in await server.at_door()] == ([key] if key else [None, None])
 
 
-async def test_a_large_form_is_not_parsed_on_the_event_loop(door, monkeypatch):
-    threads, parse = [], fields.form_fields
-    monkeypatch.setattr(
-        fields, "form_fields", lambda body: threads.append(threading.get_ident()) or parse(body)
-    )
+async def test_a_large_form_is_parsed_off_the_event_loop_and_less_its_long_fields(
+    door, monkeypatch
+):
+    parsed, parse = {}, fields.form_fields
+
+    def noting(body):
+        parsed[body] = threading.get_ident()
+        return parse(body)
+
+    monkeypatch.setattr(fields, "form_fields", noting)
     server = await door(Door(sender="none", key_field="id"))
-    await server.post("/in/a", b"id=1&text=" + b"%41" * 20_000, FORM)
+    await server.post("/in/a", b"text=" + b"%41" * 20_000 + b"&id=1", FORM)
     assert [event.key for event in await server.at_door()] == ["1"]
-    assert threading.get_ident() not in threads
+    assert list(parsed) == [b"id=1"] and threading.get_ident() not in parsed.values()
 
 
 async def test_a_doors_key_stands_for_one_event_and_not_for_a_batch(door):
