@@ -113,12 +113,13 @@ async def test_a_large_form_is_parsed_off_the_event_loop_and_less_its_long_field
     assert list(parsed) == [b"id=1"] and threading.get_ident() not in parsed.values()
 
 
-async def test_a_doors_key_stands_for_one_event_and_not_for_a_batch(door):
+async def test_a_programs_event_is_never_taken_for_a_retry_of_a_doors(door):
     server = await door(Door(sender="none", key_header="X-Id"))
     stream = await server.buffer.stream("a")
     await server.post("/in/a", b"1", {"X-Id": "door"})
-    with pytest.raises(InvalidEvent, match="idempotency_conflict"):
-        await stream.append_many([b"1", b"2"], key="door")
+    for bodies in ([b"2"], [b"1", b"2"]):
+        with pytest.raises(InvalidEvent, match="idempotency_conflict"):
+            await stream.append_many(bodies, key="door")
     await stream.append_many([b"2", b"3"], key="batch")
     assert (await server.post("/in/a", b"4", {"X-Id": "batch"})).status == 200
     assert [event.body for event in await server.at_door()] == [b"1", b"2", b"3"]

@@ -21,8 +21,8 @@ from reservoir.senders.signatures import Message
 from reservoir.senders.table import SENDERS
 
 _PATH = "/in/{stream}{path:(?:/.*)?}"
-# A larger body is examined in a thread, since the event loop serves every other sender too. A form
-# that is all escapes takes about a third of a second for each MiB.
+# A larger request is examined in a thread, since the event loop serves every other sender too. A
+# form or a header that is all escapes takes about a third of a second for each MiB.
 _EXAMINE_ON_LOOP_BYTES = 32 * 1024
 
 
@@ -90,7 +90,7 @@ class DoorRoutes:
         query = request.rel_url.raw_query_string
         message = Message(headers, body, request.match_info["path"], query)
         examine = partial(_examine, reception, name, request.method, headers, message)
-        is_large = len(body) > _EXAMINE_ON_LOOP_BYTES
+        is_large = len(body) + sum(map(len, headers.values())) > _EXAMINE_ON_LOOP_BYTES
         found = await asyncio.to_thread(examine) if is_large else examine()
         if isinstance(found, Reply):
             return _response(found)
@@ -101,7 +101,7 @@ class DoorRoutes:
 def _examine(
     reception: Reception, name: str, method: str, headers: Headers, message: Message
 ) -> Batch | Reply:
-    """All of the work that grows with the body. Gives the event, or the reply to a handshake."""
+    """All of the work that grows with the request. Gives the event, or the reply to a handshake."""
     if reception.scheme and (problem := reception.scheme.problem_with(message)):
         raise Denied("wrong_signature", problem, name)
     handshake = reception.signed_handshake(message.body)

@@ -6,7 +6,7 @@ from copy import copy
 from itertools import count, islice, repeat
 
 from reservoir.model import admission
-from reservoir.model.batches import Batch, Key, NewRow
+from reservoir.model.batches import Batch, NewRow
 from reservoir.model.errors import InvalidEvent, InvalidRequest, ReservoirError
 from reservoir.model.events import Receipt
 from reservoir.model.usage import PENDING, Usage
@@ -170,7 +170,7 @@ def _without_duplicates(
         covered = slice(at, at + (key.events if key else 1))
         sizes = batch.sizes[covered]
         if key and (first := known.get(key.name) or new_keys.get(key.name)):
-            if not _is_a_retry(key, first):
+            if key.digest not in ("", first.digest):  # a door's key has none, and fits any body
                 raise InvalidEvent(
                     "idempotency_conflict",
                     f"this key was used for another body, at seq {first.first_seq}",
@@ -183,11 +183,6 @@ def _without_duplicates(
         rows += batch.rows[covered]
         receipts += map(Receipt, count(seq), sizes, repeat(False))
     return rows, receipts, new_keys
-
-
-def _is_a_retry(key: Key, first: KnownKey) -> bool:
-    """A door's key has no digest. It stands for any one body, but not for a batch of them."""
-    return key.digest in ("", first.digest) or (not first.digest and key.events == 1)
 
 
 def _is_a_copy(stream: Usage) -> ReservoirError:

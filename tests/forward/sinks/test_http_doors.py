@@ -157,7 +157,7 @@ async def test_a_copy_a_redrive_and_a_salvage_keep_the_mark(
     assert [Stripe().accepts(as_sent(request)) for request in downstream.taken] == [True, True]
     with Reservoir.open(tmp_path / "new.db") as salvaged:
         assert salvaged.check() == []
-        assert salvaged.stream("a").append(b"another body", key="evt_1").duplicate
+        assert salvaged.snapshot().streams["a"].key_rows == 2
 
 
 async def test_an_hmac_is_made_afresh_even_in_a_header_that_is_never_stored(
