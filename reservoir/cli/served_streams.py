@@ -74,6 +74,12 @@ class ServedStreams:
             )
         return forwarders
 
+    def announce_doors(self, url: str) -> None:
+        for name, door in self.doors.items():
+            log.info("the door of %s takes the sender %s at %s/in/%s", name, door.sender, url, name)
+            if name not in self._downstreams:
+                log.warning("[streams.%s] has no forward_to: its events wait to be claimed", name)
+
     async def tend(self, buffer: AsyncReservoir) -> NoReturn:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._await_room(buffer))
@@ -108,7 +114,8 @@ class ServedStreams:
             elif not is_named and (stream.pending_rows or stream.dead_letter_rows):
                 yield (
                     f"the stream {name} has {held}, and the settings do not name it: add "
-                    f"[streams.{name}], or run `reservoir streams drop {name} --discard`"
+                    f"[streams.{name}] to the --config file, or run "
+                    f"`reservoir streams drop {name} --discard`"
                 )
 
 

@@ -57,10 +57,7 @@ async def _serve(settings: CliSettings) -> None:
         async with _listen(settings, create_app(buffer, http, registry=registry)) as url:
             log.info("opened %s with %s pending; durability %s", path, pending, settings.durability)
             log.info("listening on %s", url)
-            for name, door in streams.doors.items():
-                log.info(
-                    "the door of %s takes the sender %s at %s/in/%s", name, door.sender, url, name
-                )
+            streams.announce_doors(url)
             tending = start(streams.tend(buffer), "the care of the streams")
             for forwarder in forwarders:
                 start(forwarder.run(), "the forwarder")

@@ -99,7 +99,8 @@ class Guard:
             count = self.door_denials[door, cause] = self.door_denials[door, cause] + 1
             route = f"at the door of {door}"
         # Each cause and door is throttled by itself, so that a scanner cannot hide a wrong secret.
-        if self._throttle.allows((door, cause)):
+        kind = denied.detail if door and cause == "wrong_signature" else cause  # stale, or wrong
+        if self._throttle.allows((door, kind)):
             log.warning(
                 "denied %s from %s: %.300s (%s, %d so far; logged at most once a minute)",
                 *(route, client, denied.detail, cause, count),

@@ -16,6 +16,7 @@ from reservoir.senders.signatures import Scheme
 from reservoir.senders.table import SENDERS
 
 ALGORITHMS = ("sha1", "sha256", "sha384", "sha512")
+_PLACEHOLDER = re.compile(r"\w*(\.\.\.|…)|\$\{\w+\}|\$[A-Z_]+|<[\w -]+>")
 _PATH = re.compile(r"(/(?!\.\.?(/|$))[\w.~:@+=,-]+)+/?|/", re.ASCII)
 
 
@@ -96,6 +97,11 @@ class Door:
             raise InvalidRequest(f"the sender {self.sender} needs secrets")
         pattern, wanted = SENDERS[self.sender].secret
         for number, secret in enumerate(self.secrets, 1):
+            if isinstance(secret, str) and _PLACEHOLDER.fullmatch(secret):
+                raise InvalidRequest(
+                    f"secret number {number} is a placeholder, which anyone could guess. "
+                    "No variable is expanded here"
+                )
             if not (isinstance(secret, str) and secret.strip() and re.fullmatch(pattern, secret)):
                 raise InvalidRequest(f"secret number {number} must be {wanted}")
 

@@ -208,7 +208,7 @@ class Twilio(Scheme):
             return "the body is neither a form nor the one that bodySHA256 names"
         expected = (self._signature(k, u, message, fields) for k in self._keys for u in self._urls)
         problem = _mismatch(self.headers[0], [message.headers[self.headers[0]]], expected)
-        return problem and f"{problem}, or public_url is not the URL that Twilio calls"
+        return problem and f"{problem}, or Twilio does not call public_url, {self._urls[0]}"
 
     def sign(self, message: Message) -> dict[str, str]:
         fields = self._fields(message) or ""

@@ -93,6 +93,7 @@ async def test_a_copy_is_signed_with_its_originals_secrets(db, settings):
         """
     try:
         with Server(db, "--config", settings(text)) as server:
+            server.wait_for_log(r"\[streams.billing\] has no forward_to")
             assert server.post(*old.event(1).to("billing")).status == 200
             await until(lambda: len(downstream.taken) == 2)
     finally:

@@ -83,7 +83,7 @@ async def test_twilio_signs_the_public_url_with_or_without_its_port_and_gets_twi
     assert (reply.status, reply.headers["Content-Type"]) == (200, "text/xml")
     assert reply.body.endswith(b"<Response/>")
     refusal = await server.post(*twilio.event(3, url=f"{server.url}/in/a").to("a"))
-    assert "public_url is not the URL that Twilio calls" in refusal.detail
+    assert f"does not call public_url, {PUBLIC_URL}" in refusal.detail
 
     sign = RequestValidator(twilio.secret).compute_signature
     newer = {
@@ -179,22 +179,26 @@ async def test_beside_a_door_no_route_without_a_token_serves_a_proxy(door):
     assert (await server.append(b"x")).status == 202
 
 
-async def test_a_refused_proof_is_counted_and_logged_for_each_door_at_a_bounded_rate(serve, caplog):
+async def test_a_refused_proof_or_url_is_logged_for_each_door_at_a_bounded_rate(serve, caplog):
     doors = {"a": Stripe().door(), "b": Stripe().door(), "c": Door(sender="token", secrets=[TOKEN])}
     server = await serve(HttpSettings(doors=doors))
     for name in "aaab":
         await server.post(*Stripe(OTHER_SECRET).event(1).to(name))
     await server.post("/in/c?token=nearly-right")
-    await server.post("/in/unknown")
+    await server.post(*Stripe().event(1, seconds_ago=999).to("b"))
+    for path in ("unknown", "nearly-right", f"c/?token={TOKEN}"):
+        await server.post(f"/in/{path}")
 
     families = text_string_to_metric_families((await server.get("/metrics")).body.decode())
     (family,) = (each for each in families if each.name == "reservoir_stream_denied")
     counts = {(s.labels["stream"], s.labels["cause"]): s.value for s in family.samples if s.value}
     assert counts == {
         ("a", "wrong_signature"): 3,
-        ("b", "wrong_signature"): 1,
+        ("b", "wrong_signature"): 2,
         ("c", "wrong_token"): 1,
     }
     logged = [line.split(" from ")[0] for line in caplog.messages if line.startswith("denied")]
-    assert logged == [f"denied at the door of {name}" for name in "abc"]
+    assert logged == [f"denied at the door of {name}" for name in "abcb"]
+    unknown, slash = (line for line in caplog.messages if line.startswith("answered 404"))
+    assert "no door" in unknown and "door of c" in slash and "remove the final /" in slash
     assert "nearly-right" not in caplog.text

@@ -26,6 +26,8 @@ HMAC = {"sender": "hmac", "secrets": [SECRET], "signature_header": "X-Signature"
         ({"sender": "twilio", "secrets": [SECRET]}, "needs public_url"),
         ({"sender": "twilio", "secrets": [SECRET], "public_url": "/in/sms"}, "needs public_url"),
         ({"sender": "standard", "secrets": [f"whpk_{SECRET}"]}, "whsec_ followed by base64"),
+        ({"sender": "stripe", "secrets": ["whsec_..."]}, "a placeholder"),
+        ({"sender": "github", "secrets": ["${GH_SECRET}"]}, "a placeholder"),
         ({"sender": "none", "secrets": [SECRET]}, "checks no secret"),
         ({"sender": "token", "secrets": [f"Bearer {SECRET}"]}, "with no space"),
         (HMAC | {"signature_header": None}, "needs signature_header"),

@@ -1,6 +1,7 @@
 """The doors, at `/in/NAME`: a sender's request is proved, and then stored as it came."""
 
 import asyncio
+import logging
 from dataclasses import dataclass
 from functools import partial
 
@@ -19,6 +20,9 @@ from reservoir.model.streams import StreamChange
 from reservoir.senders.reception import Headers, Reception, Reply
 from reservoir.senders.signatures import Message
 from reservoir.senders.table import SENDERS
+from reservoir.throttle import Throttle
+
+log = logging.getLogger("reservoir.http")
 
 _PATH = "/in/{stream}{path:(?:/.*)?}"
 # A larger request is examined in a thread, since the event loop serves every other sender too. A
@@ -43,6 +47,7 @@ class DoorRoutes:
     def __init__(self, buffer: AsyncReservoir, gate: Gate) -> None:
         self.buffer = buffer
         self._guard, settings = gate._guard, gate.settings
+        self._throttle = Throttle(every_seconds=60)
         self._doors = {
             name: Reception(door, settings.keep_headers) for name, door in settings.doors.items()
         }
@@ -68,7 +73,7 @@ class DoorRoutes:
         """Refuses all that can be refused before the body is read."""
         name, headers = streams.name_in(request), request.headers
         if not (reception := self._doors.get(name)):
-            raise ReservoirError("not_found", "there is no door of that name")
+            raise self._not_found(None, "there is no door of that name")
         if reception.scheme:
             wanted = reception.scheme.headers
             if not any(map(headers.__contains__, wanted)) and not reception.open_handshake(headers):
@@ -80,7 +85,15 @@ class DoorRoutes:
         elif not reception.knows(tokens):
             raise Denied("wrong_token", "that is not this door's token", name)
         if (path := request.match_info["path"]) and path not in reception.door.paths:
-            raise ReservoirError("not_found", "this door has no such path; list it in `paths`")
+            advice = "remove the final / from the URL" if path == "/" else "list it in `paths`"
+            raise self._not_found(name, f"this door has no such path; {advice}")
+
+    def _not_found(self, door: str | None, detail: str) -> ReservoirError:
+        """A sender with a mistyped URL must not go unnoticed. The URL may hold a secret, though."""
+        if self._doors and self._throttle.allows(door):
+            where = f"the door of {door}" if door else "/in/"
+            log.warning("answered 404 at %s: %s (logged at most once a minute)", where, detail)
+        return ReservoirError("not_found", detail)
 
     async def _receive(self, request: web.Request, body: bytes) -> web.Response:
         name, headers = streams.name_in(request), request.headers
