@@ -11,7 +11,7 @@ from reservoir import Reservoir
 from reservoir.cli.kit import values
 from reservoir.cli.kit.sections import Given, Section, Setting
 from reservoir.cli.kit.values import COUNT, DURATION, NAME, NAMES, PATH, SECRET, SIZE, SWITCH, URL
-from reservoir.cli.secret_files import read_secrets
+from reservoir.cli.small_files import read_secrets
 from reservoir.model.errors import InvalidRequest
 from reservoir.model.streams import DEFAULT, DETACHED, StreamChange, checked_name
 from reservoir.senders.door import ALGORITHMS, Door

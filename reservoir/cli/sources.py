@@ -16,6 +16,7 @@ from reservoir.cli.kit.environment import refuse_unknown, variables
 from reservoir.cli.kit.flags import SettingsCommand
 from reservoir.cli.kit.sections import Given, Section
 from reservoir.cli.settings import STREAM, CliSettings, FileSection, StreamSettings
+from reservoir.cli.small_files import read_text
 from reservoir.model.streams import DEFAULT, FILE_ONLY
 
 MAX_CONFIG_BYTES = 1024 * 1024
@@ -153,15 +154,7 @@ def _refuse_unknown_in_stream(names: Collection[str], place: str) -> None:
 
 def _read_toml(path: Path) -> dict[str, Any]:
     try:
-        with path.open("rb") as file:
-            content = file.read(MAX_CONFIG_BYTES + 1)
-        if len(content) > MAX_CONFIG_BYTES:
-            raise UsageError(f"{path} is too large to be a settings file")
-        return tomllib.loads(content.decode("utf-8-sig"))
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8; save it as UTF-8") from None
+        return tomllib.loads(read_text(path, MAX_CONFIG_BYTES, "a settings file"))
     except tomllib.TOMLDecodeError as error:
         raise UsageError(
             f'{path} is not valid TOML: {error}. Text needs quotes, as in "512MiB" or "off".'

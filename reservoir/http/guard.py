@@ -3,7 +3,6 @@
 Denied requests are counted and logged, so that a wrong secret does not go unnoticed.
 """
 
-import hmac
 import ipaddress
 import logging
 from collections.abc import Iterator, Mapping
@@ -17,7 +16,7 @@ from prometheus_client.registry import Collector
 from reservoir.http.settings import HttpSettings
 from reservoir.model.errors import ReservoirError
 from reservoir.senders.header_rules import FROM_A_PROXY
-from reservoir.senders.signatures import GitHub, Scheme, Standard
+from reservoir.senders.signatures import GitHub, Scheme, Standard, is_among
 from reservoir.throttle import Throttle
 
 log = logging.getLogger("reservoir.http")
@@ -76,8 +75,8 @@ class Guard:
             return None
 
         scheme, _, token = headers.get("Authorization", "").partition(" ")
-        offered = token.strip() if scheme.lower() == "bearer" and token.isascii() else ""
-        held = [name for name, known in self._tokens.items() if hmac.compare_digest(offered, known)]
+        offered = [token.strip()] if scheme.lower() == "bearer" else []
+        held = [name for name, known in self._tokens.items() if is_among(offered, [known])]
         if role in held or "operate" in held:
             return None
 

@@ -22,8 +22,9 @@ import pytest
 from reservoir import Reservoir
 from tests.forward.harness import Downstream, until
 from tests.grafana.monitoring import running_prometheus
+from tests.http.client import JSON
 from tests.support import free_port
-from tests.support.makers import JSON, MAKERS, TIMED, Sent
+from tests.support.makers import MAKERS, TIMED, Sent
 from tests.support.nginx import nginx_with
 from tests.support.server import Server, environment, wait_for
 

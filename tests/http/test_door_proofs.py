@@ -11,9 +11,8 @@ from standardwebhooks import Webhook
 from twilio.request_validator import RequestValidator
 
 from reservoir.http import Access, Door, HttpSettings
+from tests.http.client import FORM, JSON
 from tests.support.makers import (
-    FORM,
-    JSON,
     MAKERS,
     OTHER_SECRET,
     PUBLIC_URL,

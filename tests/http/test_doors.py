@@ -10,9 +10,9 @@ from aiohttp import web
 from reservoir import InvalidEvent, InvalidRequest, Limits, Origin, Retention
 from reservoir.http import Door, HttpSettings, create_app, listen
 from reservoir.senders import fields
-from tests.http.client import Client
+from tests.http.client import FORM, JSON, Client
 from tests.support import noise
-from tests.support.makers import FORM, JSON, GitHub, Stripe
+from tests.support.makers import GitHub, Stripe
 
 OPEN = Door(sender="none")
 TOKEN = "t0ken-of-the-door"

@@ -10,9 +10,8 @@ from typing import NamedTuple
 from urllib.parse import parse_qsl, urlencode
 
 from reservoir.http import Door
+from tests.http.client import FORM, JSON
 
-JSON = {"Content-Type": "application/json"}
-FORM = {"Content-Type": "application/x-www-form-urlencoded"}
 PUBLIC_URL = "https://hooks.example.com/in/twilio"
 
 

@@ -14,6 +14,7 @@ from email.utils import parsedate_to_datetime
 import aiohttp
 from aiohttp.http import HttpProcessingError
 from multidict import CIMultiDict
+from yarl import URL
 
 from reservoir.forward.sinks.base import Failure, FailureKind, Sink, presentable
 from reservoir.forward.sinks.http_address import below, proxy_address, target_address
@@ -121,13 +122,14 @@ class HttpSink(Sink):
         return sends
 
     async def send(self, events: list[Event]) -> Failure | None:
-        body, headers = self._request(events)
         origin = events[0].origin
+        url = below(self._url, origin.path, origin.query) if origin else self._url
+        body, headers = self._request(events, url)
         self._session = self._session or new_session()
         try:
             async with self._session.request(
                 origin.method if origin else "POST",
-                below(self._url, origin.path, origin.query) if origin else self._url,
+                url,
                 skip_auto_headers=None if "Content-Type" in headers else ["Content-Type"],
                 data=body,
                 headers=headers,
@@ -160,7 +162,7 @@ class HttpSink(Sink):
             return False
         return is_json(event.content_type) and problem_with(event.body) is None
 
-    def _request(self, events: list[Event]) -> tuple[bytes, CIMultiDict[str]]:
+    def _request(self, events: list[Event], url: URL) -> tuple[bytes, CIMultiDict[str]]:
         first = events[0]
         body, content_type, key = first.body, first.content_type, first.id
         if len(events) > 1 or self._is_line(first):
@@ -178,7 +180,7 @@ class HttpSink(Sink):
         if not origin or origin.has_content_type:
             headers["Content-Type"] = content_type
         if origin:
-            headers.update(self._as_sent(first, origin, headers))
+            headers.update(self._as_sent(first, origin, url, headers))
         headers.update(self._headers)
         headers["Accept-Encoding"] = "identity"
         headers.setdefault("Idempotency-Key", key)
@@ -186,7 +188,9 @@ class HttpSink(Sink):
             headers.update(self._standard.sign(Message({"webhook-id": key}, body)))
         return body, headers
 
-    def _as_sent(self, event: Event, origin: Origin, headers: CIMultiDict[str]) -> dict[str, str]:
+    def _as_sent(
+        self, event: Event, origin: Origin, url: URL, headers: CIMultiDict[str]
+    ) -> dict[str, str]:
         """The further headers of an event that came through a door."""
         further = {"Content-Encoding": origin.encoding} if origin.encoding else {}
         # The service knows its sender's retries by this key, which a new one would hide.
@@ -194,7 +198,7 @@ class HttpSink(Sink):
         # Without that proof, anyone who can append could have an event signed.
         if (door := self._door) and door._scheme and origin.proof == door.sender:
             # The service verifies the query that it gets, which has the target's parameters too.
-            query = below(self._url, origin.path, origin.query).raw_path.partition("?")[2]
+            query = url.raw_path.partition("?")[2]
             further |= door._scheme.sign(Message(headers, event.body, origin.path, query))
         return further
 

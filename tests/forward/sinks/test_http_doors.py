@@ -13,9 +13,8 @@ from reservoir import AsyncReservoir, Reservoir
 from reservoir.forward import HttpSink
 from reservoir.http import Door, HttpSettings, create_app, listen
 from tests.forward.harness import SECRET, dead_letters, drain
-from tests.http.client import Client
+from tests.http.client import JSON, Client
 from tests.support.makers import (
-    JSON,
     MAKERS,
     OTHER_SECRET,
     TIMED,
