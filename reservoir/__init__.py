@@ -20,10 +20,11 @@ from reservoir.model.errors import (
     ReservoirClosed,
     ReservoirError,
     StorageFailed,
+    Unfinished,
 )
-from reservoir.model.events import Event, NewEvent, Origin, Receipt
+from reservoir.model.events import Event, Imported, NewEvent, Origin, Receipt, Replayed
 from reservoir.model.limits import Limits, Retention
-from reservoir.model.snapshot import Snapshot, StreamSnapshot
+from reservoir.model.snapshot import Delivery, Snapshot, StreamSnapshot
 from reservoir.storage.clock import Clock
 from reservoir.storage.sqlite.callers_sql import Rows
 
@@ -34,8 +35,10 @@ __all__ = [
     "AsyncTransaction",
     "CapacityRefused",
     "Clock",
+    "Delivery",
     "Event",
     "EventTooLarge",
+    "Imported",
     "InvalidEvent",
     "InvalidRequest",
     "LeaseLost",
@@ -44,6 +47,7 @@ __all__ = [
     "Origin",
     "Reader",
     "Receipt",
+    "Replayed",
     "Reservoir",
     "ReservoirClosed",
     "ReservoirError",
@@ -54,6 +58,7 @@ __all__ = [
     "Stream",
     "StreamSnapshot",
     "Transaction",
+    "Unfinished",
 ]
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())

@@ -94,6 +94,8 @@ _STREAM_GAUGES = {
             "bytes_utilization",
         )
     },
+    "ingress_paused": _Gauge("1 while an operator has paused its ingress."),
+    "delivery_paused": _Gauge("1 while an operator has paused its delivery."),
     "quota_rows": _Gauge("Events that it may have pending, given what the others hold.", math.inf),
     "quota_bytes": _Gauge("The same limit, by size.", math.inf),
     "floor_rows": _Gauge("The part of the file's row quota that no other stream may use."),
@@ -186,7 +188,11 @@ def _of_each(
 
 
 def _figures(figures: Figures) -> dict[str, Any]:
-    return vars(figures) | {"admission_open": figures.admitting}
+    return vars(figures) | {
+        "admission_open": figures.admitting,
+        "ingress_paused": figures.ingress_paused_at is not None,
+        "delivery_paused": figures.delivery_paused_at is not None,
+    }
 
 
 def _file_figures(snapshot: Snapshot) -> dict[str, Any]:

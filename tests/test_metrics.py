@@ -112,6 +112,8 @@ def test_every_figure_and_limit_in_the_snapshot_has_a_metric(path):
         "admitting": "admission_open",
         "oldest_pending_at": "oldest_pending_timestamp_seconds",
         "compression": "compression_on",
+        "ingress_paused_at": "stream_ingress_paused",
+        "delivery_paused_at": "stream_delivery_paused",
         "min_share": "stream_floor_rows",
         "streams": "stream_admission_open",
         "disk_evidence": "disk_known",
@@ -124,7 +126,8 @@ def test_every_figure_and_limit_in_the_snapshot_has_a_metric(path):
     names = {name.removesuffix("_total").removesuffix("_retention_seconds") for name in names}
     figures = {field.name for each in (Snapshot, Limits, Retention) for field in fields(each)}
     missing = {name for name in figures if renamed.get(name, name) not in names}
-    assert missing == {"version", "action", "owner", "limits", "retention"}
+    words, times = {"action", "detail", "owner"}, {"taken_at", "limiting_since"}
+    assert missing == {"version", "limits", "retention"} | words | times
 
 
 def test_a_limit_that_is_off_can_still_be_compared_with(path):

@@ -3,19 +3,21 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Self
+from typing import Self, Unpack
 
-from reservoir.api import transaction
+from reservoir.api import finding, restoring, transaction
 from reservoir.api.async_queue import AsyncQueue, AsyncStream
 from reservoir.api.async_transaction import AsyncReader, AsyncTransaction
 from reservoir.api.queue import Queue
 from reservoir.engine import streams
 from reservoir.engine.async_engine import AsyncEngine
 from reservoir.engine.engine import Engine
-from reservoir.model.limits import Compression, Limits, Retention
+from reservoir.model.events import Event, Imported, Replayed
+from reservoir.model.limits import Compression, Flow, Limits, Retention
+from reservoir.model.search import Filters
 from reservoir.model.snapshot import Snapshot
 from reservoir.model.streams import DEFAULT, StreamChange, checked_name
 from reservoir.storage.backup import backup
@@ -80,6 +82,41 @@ class AsyncReservoir(AsyncQueue):
 
     async def drop_stream(self, name: str, *, discard: bool = False) -> None:
         await self._async.write_in_thread(streams.drop, self._engine, name, discard)
+
+    async def set_limits(
+        self,
+        limits: Limits | None = None,
+        retention: Retention | None = None,
+        compression: Compression | None = None,
+    ) -> None:
+        named = limits, retention, compression
+        await self._async.write_in_thread(streams.set_limits, self._engine, *named)
+
+    async def pause(self, flow: Flow, *, stream: str | None = None) -> None:
+        await self._async.write_in_thread(streams.set_pause, self._engine, flow, stream, True)
+
+    async def resume(self, flow: Flow, *, stream: str | None = None) -> None:
+        await self._async.write_in_thread(streams.set_pause, self._engine, flow, stream, False)
+
+    def find(
+        self, *, newest_first: bool = False, **filters: Unpack[Filters]
+    ) -> AsyncIterator[Event]:
+        pages = self._async.stepping(finding.pages_for(self._engine, filters, newest_first))
+        return (event async for page in pages for event in page.events)
+
+    async def replay(self, *, wait_seconds: float = 0, **filters: Unpack[Filters]) -> Replayed:
+        return await self._async.to_the_end(restoring.replay(self._engine, filters, wait_seconds))
+
+    def export_events(self, **filters: Unpack[Filters]) -> AsyncIterator[bytes]:
+        pages = self._async.stepping(finding.exported(finding.pages_for(self._engine, filters)))
+        return (line async for lines in pages for line in lines)
+
+    async def import_events(
+        self, lines: Iterable[bytes], *, trust: bool = False, wait_seconds: float = 0
+    ) -> Imported:
+        """`lines` is read in a thread, so it may be a file."""
+        steps = restoring.import_events(self._engine, lines, trust, wait_seconds)
+        return await self._async.to_the_end(steps)
 
     @asynccontextmanager
     async def transaction(self, *, draining: bool = False) -> AsyncIterator[AsyncTransaction]:

@@ -2,15 +2,19 @@
 
 import os
 import time
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
-from typing import Self
+from itertools import chain
+from typing import Self, Unpack
 
-from reservoir.api import transaction
+from reservoir.api import finding, restoring, transaction
 from reservoir.api.queue import Queue, Stream
 from reservoir.api.transaction import Reader, Transaction
 from reservoir.engine import streams
 from reservoir.engine.engine import Engine
-from reservoir.model.limits import Compression, Limits, Retention
+from reservoir.model.events import Event, Imported, Replayed
+from reservoir.model.limits import Compression, Flow, Limits, Retention
+from reservoir.model.search import Filters
 from reservoir.model.snapshot import Snapshot
 from reservoir.model.streams import DEFAULT, StreamChange, checked_name
 from reservoir.storage.backup import backup
@@ -83,6 +87,44 @@ class Reservoir(Queue):
     def drop_stream(self, name: str, *, discard: bool = False) -> None:
         """Delete a stream. If it has pending events or dead letters, that needs `discard`."""
         streams.drop(self._engine, name, discard)
+
+    def set_limits(
+        self,
+        limits: Limits | None = None,
+        retention: Retention | None = None,
+        compression: Compression | None = None,
+    ) -> None:
+        """Store the fields that are named, for the whole file. `stream` does so for one stream."""
+        streams.set_limits(self._engine, limits, retention, compression)
+
+    def pause(self, flow: Flow, *, stream: str | None = None) -> None:
+        """Refuse new events ("ingress") or claims ("delivery"), in one stream or in all."""
+        streams.set_pause(self._engine, flow, stream, True)
+
+    def resume(self, flow: Flow, *, stream: str | None = None) -> None:
+        streams.set_pause(self._engine, flow, stream, False)
+
+    def find(self, *, newest_first: bool = False, **filters: Unpack[Filters]) -> Iterator[Event]:
+        """The events of any stream that meet the filters, read as they are asked for."""
+        return finding.events_of(finding.pages_for(self._engine, filters, newest_first))
+
+    def replay(self, *, wait_seconds: float = 0, **filters: Unpack[Filters]) -> Replayed:
+        """Append the delivered events that meet the filters again, each to its own stream."""
+        return restoring.to_the_end(restoring.replay(self._engine, filters, wait_seconds))
+
+    def export_events(self, **filters: Unpack[Filters]) -> Iterator[bytes]:
+        """A line of JSON for each event that meets the filters, for `import_events`."""
+        return chain.from_iterable(finding.exported(finding.pages_for(self._engine, filters)))
+
+    def import_events(
+        self, lines: Iterable[bytes], *, trust: bool = False, wait_seconds: float = 0
+    ) -> Imported:
+        """Store exported events as they were, but for those whose ids are known.
+
+        Only with `trust` does an event keep the mark of its sender's proof, and so get signed.
+        """
+        steps = restoring.import_events(self._engine, lines, trust, wait_seconds)
+        return restoring.to_the_end(steps)
 
     def transaction(self, *, draining: bool = False) -> AbstractContextManager[Transaction]:
         """One commit for your own tables and your events. Other writers wait, so keep it short."""

@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from reservoir.model.errors import InvalidRequest
-from reservoir.model.events import Event, Lease
+from reservoir.model.events import STATES, Event, Lease
 from reservoir.model.limits import MAX_INTEGER, checked_integer, checked_seconds
 from reservoir.storage.context import View, Write
 from reservoir.storage.queue import backlog, claims, settling
-from reservoir.storage.queue.event_rows import STATES
 from reservoir.storage.queue.settling import LeaseChange
 
 Claimed = Iterable[Event | Lease]
@@ -32,12 +31,12 @@ def ack(events: Claimed) -> LeaseChange:
 
 
 def retry(events: Claimed, delay_seconds: float, error: object) -> LeaseChange:
-    seconds, text = checked_seconds("delay_seconds", delay_seconds), _error_text(error)
+    seconds, text = checked_seconds("delay_seconds", delay_seconds), error_text(error)
     return LeaseChange(partial(settling.retry, delay_seconds=seconds, error=text), _leases(events))
 
 
 def dead_letter(events: Claimed, error: object) -> LeaseChange:
-    return LeaseChange(partial(settling.dead_letter, error=_error_text(error)), _leases(events))
+    return LeaseChange(partial(settling.dead_letter, error=error_text(error)), _leases(events))
 
 
 def extend(events: Claimed, lease_seconds: float) -> LeaseChange:
@@ -74,7 +73,7 @@ def _leases(events: Claimed) -> settling.Leases:
     return leases  # type: ignore[return-value]
 
 
-def _error_text(error: object) -> str | None:
+def error_text(error: object) -> str | None:
     if error is None:
         return None
     return str(error).encode(errors="replace")[:MAX_ERROR_BYTES].decode(errors="ignore")

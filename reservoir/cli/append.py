@@ -27,7 +27,6 @@ from reservoir.cli.kit.exits import EXIT_INTERRUPTED, CommandFailed
 from reservoir.cli.kit.stopping import handling_signals
 from reservoir.cli.kit.terminal import counted, progress_bars
 from reservoir.cli.kit.values import COUNT, DURATION, TEXT
-from reservoir.cli.records import CHUNK_BYTES, read_records
 from reservoir.cli.settings import (
     CliSettings,
     CompressionSection,
@@ -40,10 +39,9 @@ from reservoir.cli.streams import stream_option
 from reservoir.engine import streams
 from reservoir.model.json_records import Format, Malformed, Record
 from reservoir.model.json_text import problem_with
+from reservoir.model.record_stream import CHUNK_BYTES, MAX_RECORD_BYTES, read_records
 
 MAX_BATCH_EVENTS = 1000
-# The most that SQLite stores in one value. It applies even when every size limit is off.
-MAX_RECORD_BYTES = 1_000_000_000
 # A long wait for room is split into waits of this length, so that Ctrl-C acts between them.
 WAIT_STEP_SECONDS = 0.25
 # Matches a bad record that holds several objects, or that stops in the middle of a value. The
@@ -51,10 +49,10 @@ WAIT_STEP_SECONDS = 0.25
 # remaining lines of the value as events.
 _NOT_ONE_RECORD = re.compile(rb"\}[\s,]*+\{|[\[{,:]\Z")
 _PREAMBLES = (b"//", b"/*", b"#", b"```")
-_SECTIONS = (DurabilitySection, LimitsSection, CompressionSection, RetentionSection)
+STORED_SECTIONS = (DurabilitySection, LimitsSection, CompressionSection, RetentionSection)
 
 
-@click.command(cls=ReservoirCommand, sections=_SECTIONS)
+@click.command(cls=ReservoirCommand, sections=STORED_SECTIONS)
 @click.argument("file", type=click.File("rb"))
 @stream_option
 @click.option(

@@ -79,6 +79,18 @@ class AsyncEngine:
         self._check_may_write()
         return await self.read_in_thread(action, *args)
 
+    async def stepping(self, steps: Iterator[T]) -> AsyncIterator[T]:
+        """Takes each step in a thread. Long work so gives way to others, and can be cancelled."""
+        while (done := await self.read_in_thread(next, steps, None)) is not None:
+            yield done
+
+    async def to_the_end(self, writes: Iterator[T]) -> T:
+        """Takes every step, of which there must be one, and returns the last."""
+        self._check_may_write()
+        async for done in self.stepping(writes):
+            last = done
+        return last
+
     @asynccontextmanager
     async def writing(
         self, transaction: AbstractContextManager[T]

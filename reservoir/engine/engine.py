@@ -14,7 +14,7 @@ from reservoir.engine.writer import Writer
 from reservoir.model.errors import StorageFailed
 from reservoir.model.snapshot import Snapshot, StreamSnapshot
 from reservoir.storage.check import check
-from reservoir.storage.context import View
+from reservoir.storage.context import View, Write
 from reservoir.storage.opening import Options
 from reservoir.storage.sqlite.faults import as_storage_failures
 from reservoir.storage.store import Store
@@ -54,6 +54,19 @@ class Engine:
         except StorageFailed as error:
             self.failed_aside(error)
             raise
+
+    def commit_alone(self, work: Callable[[Write], T], *, draining: bool) -> T:
+        """Run `work` in a commit that no other request shares. `draining` may use the headroom."""
+        store = self.store
+        store.check_writable()
+        try:
+            with self.writer.turn():
+                done, write = store.drain(work) if draining else store.write(work, draining=False)
+                self.writer.committed(write)
+        except StorageFailed as error:
+            self.failed_aside(error)
+            raise
+        return done
 
     def failed_aside(self, error: StorageFailed) -> None:
         """Record a failure, such as a read's, that says nothing of appends unless it is damage."""

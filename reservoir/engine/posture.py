@@ -39,6 +39,7 @@ class Posture:
         self._check_files_at = math.inf if store.read_only else 0.0
         # By stream: the log's latest reason for refusing, and when it last told of a reopening.
         self._logged: dict[str, str] = {}
+        self.refusing_since: dict[str, float] = {}  # by the reservoir's own clock
         self._reopening_logged_at: dict[str, float] = {}
         self.failure: StorageFailed | None = None
 
@@ -90,6 +91,8 @@ class Posture:
             self._tally.failed(refusal)
         if stream not in self._logged:
             self._log_refusing(stream, refusal)
+        elif stream not in self.refusing_since:
+            self.refusing_since[stream] = self._store.now()
 
     def storage_worked(self, now: float) -> None:
         """A commit has succeeded, which ends any earlier failure, except for damage."""
@@ -111,15 +114,19 @@ class Posture:
         for name, refusal in refusals.items():
             reopened_at = self._reopening_logged_at.get(name, -math.inf)
             if refusal:
+                self.refusing_since.setdefault(name, view.now)
                 if refusal.reason != self._logged.get(name):
                     self._log_refusing(name, refusal)
-            elif view.now >= reopened_at + _LOG_REOPENING_SECONDS and name in self._logged:
+                continue
+            self.refusing_since.pop(name, None)
+            if view.now >= reopened_at + _LOG_REOPENING_SECONDS and name in self._logged:
                 self._logged.pop(name, "")
                 self._reopening_logged_at[name] = view.now
                 log.info("admitting new events%s again", _to(name))
 
     def _log_refusing(self, stream: str, refusal: ReservoirError) -> None:
         self._logged[stream] = refusal.reason
+        self.refusing_since.setdefault(stream, self._store.now())
         log.warning("refusing new events%s: %s. %s", _to(stream), refusal, refusal.action)
 
     def _tell_peers(self) -> None:

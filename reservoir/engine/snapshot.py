@@ -16,6 +16,10 @@ from reservoir.storage.queue import backlog, keys
 from reservoir.storage.store import Store
 
 _TOTALS = [name for name in FIGURES if name.endswith(("_rows", "_bytes"))]
+_POSTURE = (
+    *("admitting", "limiting", "action", "detail", "limiting_since"),
+    *("ingress_paused_at", "delivery_paused_at"),
+)
 
 
 def take(view: View, store: Store, posture: Posture, tally: Tally) -> Snapshot:
@@ -32,9 +36,8 @@ def take(view: View, store: Store, posture: Posture, tally: Tally) -> Snapshot:
     oldest_seconds = max(_known(stream.oldest_pending_seconds for stream in each), default=None)
     key_windows = _known(stream.keys_shortened_to_seconds for stream in each)
     return Snapshot(
-        admitting=default.admitting,
-        limiting=default.limiting,
-        action=default.action,
+        **{name: getattr(default, name) for name in _POSTURE},
+        taken_at=view.wall_time,
         limits=settings.limits,
         retention=settings.retention,
         compression=settings.compression,
@@ -67,6 +70,8 @@ def take_stream(
     terms, refusal = stream.terms, posture.refusal(view, stream, available)
     oldest_seconds = backlog.oldest_pending_seconds(view, stream)
     quota_rows, quota_bytes = _quota(stream, "pending_rows"), _quota(stream, "pending_bytes")
+    since = posture.refusing_since.get(terms.own.copy_of or stream.name)
+    noticed_at = None if since is None or not refusal else view.wall_time - (view.now - since)
     return StreamSnapshot(
         name=stream.name,
         copy_of=terms.own.copy_of,
@@ -74,6 +79,10 @@ def take_stream(
         limiting=refusal.reason if refusal else None,
         limiting_stream=refusal.stream if refusal else None,
         action=refusal.action if refusal else None,
+        detail=refusal.detail if refusal else None,
+        limiting_since=terms.ingress_paused_at or noticed_at,
+        ingress_paused_at=terms.ingress_paused_at,
+        delivery_paused_at=terms.delivery_paused_at,
         limits=terms.limits,
         retention=terms.retention,
         compression=terms.compression,

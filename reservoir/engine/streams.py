@@ -1,10 +1,12 @@
-"""Making, changing and dropping streams. Each is a commit that no other request shares."""
+"""Making, changing, pausing and dropping streams. Each is a commit that no other request shares."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
+from typing import get_args
 
 from reservoir.engine.engine import Engine
-from reservoir.model.errors import ReservoirError, StorageFailed
+from reservoir.model.errors import InvalidRequest
+from reservoir.model.limits import Compression, Flow, Limits, Retention, check_types
 from reservoir.model.streams import StreamChange, checked_name
 from reservoir.storage.context import View, Write
 from reservoir.storage.ledger import streams
@@ -23,25 +25,35 @@ def declare(engine: Engine, changes: Mapping[str, StreamChange], *, create: bool
         raise no_such_stream(new[0])
     if differing:
         # A limit can be changed on a full disk, but a new stream may not take its headroom.
-        _commit(engine, partial(streams.declare, changes=changes), draining=not new)
+        work = partial(streams.declare, changes=changes)
+        if refusal := engine.commit_alone(work, draining=not new):
+            raise refusal
 
 
 def drop(engine: Engine, name: str, discard: bool) -> None:
     work = partial(streams.drop, name=checked_name(name), discard=discard is True)
-    _commit(engine, work, draining=True)
+    engine.commit_alone(work, draining=True)
 
 
-def _commit(
-    engine: Engine, work: Callable[[Write], ReservoirError | None], *, draining: bool
+def set_limits(
+    engine: Engine,
+    limits: Limits | None,
+    retention: Retention | None,
+    compression: Compression | None,
 ) -> None:
-    store = engine.store
-    store.check_writable()
-    try:
-        with engine.writer.turn():
-            refusal, write = store.drain(work) if draining else store.write(work, draining=False)
-            engine.writer.committed(write)
-    except StorageFailed as error:
-        engine.failed_aside(error)
-        raise
-    if refusal:
-        raise refusal
+    """Those of the whole file. If they are already so, nothing is written."""
+    check_types(limits, retention, compression)
+
+    def change(write: Write) -> None:
+        if (settings := write.settings.changed(limits, retention, compression)) != write.settings:
+            streams.change_file(write, settings)
+
+    engine.commit_alone(change, draining=True)
+
+
+def set_pause(engine: Engine, flow: Flow, name: str | None, is_paused: bool) -> None:
+    if flow not in get_args(Flow):
+        raise InvalidRequest("only ingress or delivery can be paused")
+    name = None if name is None else checked_name(name)
+    work = partial(streams.set_pause, flow=flow, name=name, is_paused=is_paused)
+    engine.commit_alone(work, draining=True)

@@ -1,10 +1,12 @@
 """What one handle has counted since it was opened."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from reservoir.model.errors import REFUSAL_REASONS, STORAGE_REASONS, ReservoirError, StorageFailed
 from reservoir.model.histogram import Histogram
+from reservoir.model.snapshot import Delivery
 from reservoir.storage.context import Write
 
 _COMMIT_BOUNDS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0)
@@ -17,6 +19,7 @@ class Tally:
     def __init__(self) -> None:
         # For each stream, by what happened: one of `_EVENTS`, or a refusal's reason.
         self._by_stream: dict[str, dict[str, int]] = {}
+        self.deliveries: dict[str, Callable[[], Delivery]] = {}  # by stream, while it is forwarded
         self._storage_failures = dict.fromkeys(STORAGE_REASONS, 0)
         self._commit_seconds = Histogram(_COMMIT_BOUNDS)
 
@@ -48,7 +51,8 @@ class Tally:
 
     def stream_figures(self, stream: str) -> dict[str, Any]:
         """The fields of a `StreamSnapshot`."""
-        return _fields(self._by_stream.get(stream, {}))
+        delivery = self.deliveries.get(stream)
+        return _fields(self._by_stream.get(stream, {})) | {"delivery": delivery and delivery()}
 
     def _of(self, stream: str) -> dict[str, int]:
         return self._by_stream.get(stream) or self._by_stream.setdefault(

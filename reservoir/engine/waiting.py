@@ -16,6 +16,7 @@ from queue import SimpleQueue
 
 from reservoir.model.errors import CapacityRefused, ReservoirError
 from reservoir.model.limits import checked_seconds
+from reservoir.model.usage import Usage
 from reservoir.storage.store import Store
 
 POLL_SECONDS = 0.05
@@ -57,8 +58,7 @@ class Listeners:
         try:
             with self._store.read() as view:
                 streams = view.books.streams
-                # A leased event counts too, since its lease may have run out.
-                names = [n for n in names if n not in streams or streams[n].pending_rows]
+                names = [n for n in names if n not in streams or _may_have_events(streams[n])]
         except ReservoirError:
             pass  # all are woken, and so each meets the error itself
         self._wake(names)
@@ -78,6 +78,11 @@ class Listeners:
                 target=_watch, args=arguments, name="reservoir-watcher", daemon=True
             ).start()
             self._has_thread = True
+
+
+def _may_have_events(stream: Usage) -> bool:
+    """A leased event counts too, since its lease may have run out."""
+    return bool(stream.pending_rows) and not stream.terms.delivery_paused_at
 
 
 def _watch(reference: weakref.ref[Listeners], bell: SimpleQueue[bool]) -> None:

@@ -60,7 +60,7 @@ class Forwarder:
         if not isinstance(sink, Sink):
             sink = FunctionSink(sink, 1 if self._settings.ordered else self._settings.concurrency)
         self._sink = sink
-        self._report = Report(buffer._name, sink.name)
+        self._report = Report(buffer._name, sink.name, engine_of(buffer).clock.time)
         self._started = self._stopping = False
         self._wake: Callable[[], object] = lambda: None
 
@@ -82,10 +82,14 @@ class Forwarder:
         loop = _DeliveryLoop(self._buffer, self._sink, policy, self._report)
         self._wake = partial(call_on, asyncio.get_running_loop(), loop.changed.set)
         self._report.started()
+        deliveries, stream = engine_of(self._buffer).tally.deliveries, self._report.stream
+        deliveries[stream] = self._report.delivery
         try:
             await loop.work_until(lambda: self._stopping)
             await loop.finish_sends()
         finally:
+            if deliveries.get(stream) == self._report.delivery:  # or another has taken its place
+                del deliveries[stream]
             await loop.close()
 
     def stop(self) -> None:
@@ -109,6 +113,7 @@ class _DeliveryLoop:
         self._settings = settings = policy.settings
         self._report = report
         self._now = engine_of(buffer).clock.monotonic
+        self._store = engine_of(buffer).store
         self._random = Random()
         self._policy = policy
         self._leases = LeaseHolder(buffer, settings, report)
@@ -174,6 +179,11 @@ class _DeliveryLoop:
         now, policy = self._now(), self._policy
         while self._ended:
             self._finish_send(self._ended.popleft(), now)
+        # Claims find nothing during a pause, but what is already claimed must not go out either.
+        terms = self._store.terms.get(self._report.stream)
+        self._report.pause(is_paused := bool(terms and terms.delivery_paused_at))
+        if is_paused:
+            policy.give_back()
         while send := policy.next_send(now):
             task = asyncio.create_task(self._send(send))
             self._sends[task] = send

@@ -2,12 +2,14 @@
 
 import logging
 from collections import Counter
+from collections.abc import Callable
 
 from reservoir.forward.rules.send_queue import Action, Outcome
 from reservoir.forward.sinks.base import Failure, FailureKind
 from reservoir.model.errors import StorageFailed
 from reservoir.model.events import Event
 from reservoir.model.histogram import Histogram
+from reservoir.model.snapshot import Delivery, DeliveryState
 from reservoir.model.streams import DEFAULT
 from reservoir.throttle import Throttle
 
@@ -19,7 +21,8 @@ FAILURES_WORTH_A_WARNING = 5
 
 
 class Report:
-    def __init__(self, stream: str, sink_name: str) -> None:
+    def __init__(self, stream: str, sink_name: str, unix_time: Callable[[], float]) -> None:
+        self._unix_time = unix_time
         self.stream = stream
         self._sink_name = sink_name
         self._prefix = "" if stream == DEFAULT else f"stream {stream}: "
@@ -31,6 +34,36 @@ class Report:
         self.send_seconds = Histogram(SEND_SECONDS_BOUNDS)
         self._throttle = Throttle(REPEAT_SECONDS)
         self._warned = False  # whether a failure was logged since the last delivery
+        self._is_paused = False
+        self._last_failure: Failure | None = None
+        self._failed_at: float | None = None
+        self._failing_since: float | None = None
+        self._delivered_at: float | None = None
+
+    def delivery(self) -> Delivery:
+        """Any thread may call this."""
+        failure, since = self._last_failure, self._failing_since
+        state: DeliveryState = "failing"
+        if failure is None or since is None:
+            state = "flowing"
+        elif self.blocked:
+            state = "blocked"
+        elif failure.kind is FailureKind.REJECTED:  # of one event, that says nothing of the rest
+            many = self.rejects_all or self.failures_in_a_row >= FAILURES_WORTH_A_WARNING
+            state = "rejecting" if many else "flowing"
+        return Delivery(
+            to=self._sink_name,
+            state=state,
+            failing_since=None if state == "flowing" else since,
+            last_error=failure.error if failure else None,
+            last_error_at=self._failed_at,
+            last_delivered_at=self._delivered_at,
+        )
+
+    def pause(self, is_paused: bool) -> None:
+        if is_paused != self._is_paused:
+            self._is_paused = is_paused
+            self._log(logging.INFO, "delivery is %s", "paused" if is_paused else "resumed")
 
     def started(self) -> None:
         self._log(logging.INFO, "forwarding to %s", self._sink_name)
@@ -42,7 +75,10 @@ class Report:
             if self._warned:
                 self._log(logging.INFO, "forwarding to %s works again", self._sink_name)
             self.failures_in_a_row, self._warned = 0, False
+            self._failing_since, self._delivered_at = None, self._unix_time()
             return
+        self._last_failure, self._failed_at = failure, self._unix_time()
+        self._failing_since = self._failing_since or self._failed_at
         self.failures[failure.kind] += 1
         self.failures_in_a_row += 1
         rejected = failure.kind is FailureKind.REJECTED

@@ -3,13 +3,14 @@
 The first rule that applies decides. Exactly at a limit is accepted.
 
     would not fit an empty reservoir                  event_too_large, batch_too_large
+    an operator has paused ingress                    paused
     would pass a pending quota, or it is latched      pending_rows, pending_bytes
     dead letters are past a limit                     dead_letters
     the disk reserve is latched                       disk_reserve
     free space is unknown, and that is to refuse      disk_unknown
     the headroom is spent, or the disk is too full    storage_full
 
-The first three are about a *family*: the stream that is appended to, and then its copies, which
+The first four are about a *family*: the stream that is appended to, and then its copies, which
 must all have room. A stream's quota is what the other streams leave it (`usage.py`).
 
 A latch keeps admission shut for a while, so that it does not open and shut with every event. If
@@ -94,22 +95,36 @@ def exceeds_whole_quota(terms: Terms, rows: int, size: int) -> bool:
 
 
 def refusal(
-    family: Sequence[Usage], disk: DiskState, available: int | None, rows: int, size: int
+    family: Sequence[Usage],
+    disk: DiskState,
+    available: int | None,
+    rows: int,
+    size: int,
+    heeds_pause: bool = True,
 ) -> ReservoirError | None:
     """Why `rows` events of `size` bytes in all cannot enter now. Call `relatch_disk` first."""
+    terms = family[0].terms
+    if terms.ingress_paused_at and heeds_pause:
+        detail = "an operator has paused ingress" + ("" if terms.is_alone else f" to {terms.name}")
+        return CapacityRefused("paused", detail, stream=terms.name)
     if over := over_quota(family, rows, size):
         return over
     for stream in family:
         may_be_shut = stream.quota_latch or stream.dead_letter_rows
-        if may_be_shut and (shut := _latched(stream) or _past_dead_letters(stream)):
+        if may_be_shut and (shut := _latched(stream) or past_dead_letters(stream)):
             return shut
-    limits = family[0].terms.limits
+    return disk_refusal(terms.limits, disk, available, disk_cost(rows, size, len(family)))
+
+
+def disk_refusal(
+    limits: Limits, disk: DiskState, available: int | None, cost: int
+) -> ReservoirError | None:
     if disk.disk_latch:
         detail = f"free disk fell to the reserve; shut until {resume_bytes(limits)} bytes are free"
         return CapacityRefused("disk_reserve", detail, limit=limits.reserve_bytes, used=available)
     if available is None and limits.unknown_disk == "refuse":
         return CapacityRefused("disk_unknown", "free disk space cannot be read")
-    return no_room(disk, available, disk_cost(rows, size, len(family)))
+    return no_room(disk, available, cost)
 
 
 def over_quota(
@@ -233,10 +248,10 @@ def _latched(stream: Usage) -> CapacityRefused | None:
     return _refused(stream, figure, detail, limit, used)
 
 
-def _past_dead_letters(stream: Usage) -> CapacityRefused | None:
-    for unit in ("rows", "bytes"):
+def past_dead_letters(stream: Usage, rows: int = 0, size: int = 0) -> CapacityRefused | None:
+    for unit, more in (("rows", rows), ("bytes", size)):
         limit, used = stream.cap(f"dead_letter_{unit}"), getattr(stream, f"dead_letter_{unit}")
-        if limit is not None and used > limit:
+        if limit is not None and used + more > limit:
             setting = _setting(stream.terms, f"max_dead_letter_{unit}")
             detail = f"dead letters hold {used} {unit}, and {setting} is {limit}"
             return _refused(stream, "dead_letters", detail, limit, used)

@@ -63,17 +63,21 @@ def one(
     return Batch(stream, [row], [row[0]], keys, row[0] >= compression.MIN_BYTES)
 
 
-def of_request(
+def whole(
     stream: str,
     body: bytes,
     key: str | None,
     content_type: str | None,
     headers: Mapping[str, str],
-    origin: Origin,
+    origin: Origin | None,
+    imported_id: str | None = None,
 ) -> Batch:
-    """From a door. Its key holds whatever the body, since senders change fields as they retry."""
-    row = new_row(body, key, content_type, headers, origin)
-    keys = None if key is None else {0: Key(_key_name(key), "", 1)}
+    """An event with all that one can have: from a door, a replay or an import.
+
+    A door's key holds whatever the body, since senders change fields as they retry.
+    """
+    row = new_row(body, key, content_type, headers, origin, imported_id)
+    keys = None if key is None else {0: Key(key_name(key), "", 1) if origin else _key(key, (row,))}
     return Batch(stream, [row], [row[0]], keys, row[0] >= compression.MIN_BYTES)
 
 
@@ -118,6 +122,7 @@ def new_row(
     content_type: str | None,
     headers: Mapping[str, str] | None,
     origin: Origin | None = None,
+    imported_id: str | None = None,
 ) -> NewRow:
     if type(value) is bytes:
         body, usual_type = value, BYTES
@@ -140,6 +145,8 @@ def new_row(
     if origin:
         size += len(origin.path) + len(origin.query) + len(origin.encoding or "")
         origin_json = _stored(origin)
+    if imported_id:
+        origin_json = f"[{json.encode(imported_id).decode()},{origin_json or 'null'}]"
     checksum = checksums.content(
         checksums.seed(key, content_type, headers_json, origin_json), size, body
     )
@@ -183,13 +190,18 @@ def _key(key: str, rows: Sequence[NewRow]) -> Key:
     for *_, body, _ in rows:
         digest.update(len(body).to_bytes(8))
         digest.update(body)
-    return Key(_key_name(key), digest.hexdigest()[:32], len(rows))
+    return Key(key_name(key), digest.hexdigest()[:32], len(rows))
 
 
-def _key_name(key: str) -> str:
+def key_name(key: str) -> str:
     if not (name := _utf8("the key", key)):
         raise _invalid("the key is empty")
     return sha256(name).hexdigest()[:32]
+
+
+def id_name(id: str) -> str:
+    """An imported id is remembered among the keys. No key's UTF-8 begins with this byte."""
+    return sha256(b"\xff" + id.encode()).hexdigest()[:32]
 
 
 def _one_line(what: str, text: str) -> int:

@@ -18,6 +18,7 @@ REASONS = {
     "event_too_large": Reason(413, False, "Send a smaller event, or raise the limit."),
     "batch_too_large": Reason(413, False, "Split the batch, or raise the limit."),
     "idempotency_conflict": Reason(422, False, "Use a new key for a different body."),
+    "paused": Reason(503, True, "Retry later. An operator ends the pause with `reservoir resume`."),
     "pending_rows": Reason(503, True, _DRAIN),
     "pending_bytes": Reason(503, True, _DRAIN),
     "dead_letters": Reason(503, True, "Redrive or purge dead letters, or raise the limit."),
@@ -52,6 +53,7 @@ REFUSAL_REASONS = (
     "event_too_large",
     "batch_too_large",
     "idempotency_conflict",
+    "paused",
     "pending_rows",
     "pending_bytes",
     "dead_letters",
@@ -125,3 +127,15 @@ class LeaseLost(ReservoirError):
         super().__init__(
             "lease_lost", f"the claim no longer holds {len(self.seqs)} of these events"
         )
+
+
+class Unfinished(ReservoirError):
+    """A replay or an import stopped part of the way, for this reason. `done` says how far."""
+
+    def __init__(self, cause: ReservoirError, done: Any) -> None:
+        detail = f"{cause.detail}; it stopped after {done.count} events, which are stored"
+        super().__init__(
+            cause.reason, detail, limit=cause.limit, used=cause.used, stream=cause.stream
+        )
+        self.action = cause.action
+        self.done = done

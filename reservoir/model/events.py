@@ -1,7 +1,9 @@
 """Events on their way in and on their way out."""
 
+import re
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, get_args
 
 from msgspec import Struct
 
@@ -10,6 +12,11 @@ from reservoir.model.errors import InvalidEvent
 from reservoir.model.streams import DEFAULT
 
 State = Literal["pending", "replaying", "delivered", "dead_letter"]
+STATES: tuple[State, ...] = get_args(State)
+
+DAMAGED_ID = "damaged-"  # before the seq, where the true id can no longer be known
+# A path below a door. It has no escape and no dot segment, so it means the same to every server.
+PATH = re.compile(r"(/(?!\.\.?(/|$))[\w.~:@+=,-]+)+/?|/", re.ASCII)
 
 
 class NewEvent(Struct, frozen=True):
@@ -75,3 +82,31 @@ class Lease(NamedTuple):
     seq: int
     token: int
     stream: str = DEFAULT
+
+
+@dataclass(frozen=True, kw_only=True)
+class Replayed:
+    count: int = 0
+    damaged: int = 0  # left out
+    # Set if some that were asked for may be gone: retention took events accepted up to this time.
+    removed_until: float | None = None
+    # To go on with a replay that stopped, pass these two with the same filters.
+    after: int
+    before: int
+
+
+@dataclass(frozen=True)
+class Imported:
+    count: int = 0
+    known: int = 0  # left out, since their streams knew their ids
+    unmarked: int = 0  # stored without the mark of their sender's proof, and so never signed
+
+
+def is_damaged(event: Event) -> bool:
+    return event.id.startswith(DAMAGED_ID)
+
+
+def seq_in(id: str) -> int | None:
+    """The seq that an event with this id has in the file that first accepted it."""
+    found = re.fullmatch(r"[^-]+-([0-9]{1,18})", id)
+    return int(found[1]) if found else None

@@ -1,7 +1,7 @@
 """The settings that are stored in the file: how much it holds, and for how long."""
 
 import math
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from datetime import timedelta
 from typing import Any, Literal, Self, get_args
 
@@ -12,6 +12,7 @@ GIB = 1024 * MIB
 MAX_INTEGER = 2**63 - 1
 
 Compression = Literal["zstd", "off"]
+Flow = Literal["ingress", "delivery"]  # what can be paused
 
 
 def checked_integer(name: str, value: object, low: int = 0, high: int = MAX_INTEGER) -> int:
@@ -60,10 +61,10 @@ class Limits(_RemembersNamedFields):
     min_share: float | None = None
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if field.name.endswith(("_bytes", "_rows")) and value is not None:
-                checked_integer(field.name, value)
+        for each in fields(self):
+            value = getattr(self, each.name)
+            if each.name.endswith(("_bytes", "_rows")) and value is not None:
+                checked_integer(each.name, value)
         if not isinstance(self.resume_ratio, int | float) or not 0 <= self.resume_ratio <= 1:
             raise InvalidRequest("resume_ratio must be a number from 0 to 1")
         share = self.min_share
@@ -85,10 +86,10 @@ class Retention(_RemembersNamedFields):
     max_keys: int | None = 10_000_000
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            if (value := getattr(self, field.name)) is not None:
-                check = checked_integer if field.name.startswith("max_") else checked_seconds
-                object.__setattr__(self, field.name, check(field.name, value))
+        for each in fields(self):
+            if (value := getattr(self, each.name)) is not None:
+                check = checked_integer if each.name.startswith("max_") else checked_seconds
+                object.__setattr__(self, each.name, check(each.name, value))
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,7 @@ class StoredSettings:
     retention: Retention
     owner: str | None
     compression: Compression = "zstd"
+    paused: dict[Flow, float] = field(default_factory=dict)  # in all streams, since this Unix time
 
     def changed(
         self, limits: Limits | None, retention: Retention | None, compression: Compression | None

@@ -7,6 +7,8 @@ import msgspec
 
 from reservoir.model.limits import Compression, Limits, Retention
 
+DeliveryState = Literal["flowing", "failing", "rejecting", "blocked"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Figures:
@@ -44,10 +46,28 @@ class Figures:
     events_damaged: int  # found so by a claim, and set aside
     refusals: dict[str, int]
 
+    detail: str | None = None  # more about `limiting`, for people
+    # Unix times. This one is when this handle first found events being refused, if it has.
+    limiting_since: float | None = None
+    ingress_paused_at: float | None = None
+    delivery_paused_at: float | None = None
+
     def as_dict(self) -> dict[str, Any]:
         """The same figures as plain JSON values."""
         figures: dict[str, Any] = msgspec.to_builtins(self)
         return figures
+
+
+@dataclass(frozen=True, kw_only=True)
+class Delivery:
+    """How a stream's forwarder is faring, going by its latest sends. Times are Unix times."""
+
+    to: str  # with no path and no credentials
+    state: DeliveryState
+    failing_since: float | None  # the first failure since the last delivery
+    last_error: str | None
+    last_error_at: float | None
+    last_delivered_at: float | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,13 +88,14 @@ class StreamSnapshot(Figures):
     # By all processes, since the stream was made or the file was migrated.
     total_accepted: int
     total_acknowledged: int
+    delivery: Delivery | None = None  # None unless a forwarder runs on this handle
 
 
 @dataclass(frozen=True, kw_only=True)
 class Snapshot(Figures):
     """One consistent look at a reservoir. Its cost does not depend on the backlog.
 
-    The posture is that of the stream `default`. The other figures are the file's totals.
+    The posture and the pauses are those of `default`. The other figures are the file's totals.
     """
 
     version: int = 1
@@ -93,6 +114,7 @@ class Snapshot(Figures):
     lost_events: int  # that recounts have found missing
     # Since any process last finished a whole pass of maintenance; None if none is known to have.
     maintenance_age_seconds: float | None = None
+    taken_at: float | None = None  # Unix time
 
     # The rest counts what this handle has seen since it was opened.
     storage_failures: dict[str, int]

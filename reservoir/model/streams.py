@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Self
 from reservoir.model.errors import InvalidRequest
 from reservoir.model.limits import (
     Compression,
+    Flow,
     Limits,
     Retention,
     StoredSettings,
@@ -73,6 +74,8 @@ class OwnSettings:
     retention: dict[str, Any] = field(default_factory=dict)
     copy_of: str | None = None
     compression: Compression | None = None
+    # Since which Unix time. None stands for a stream that was resumed while the file is paused.
+    paused: dict[Flow, float | None] = field(default_factory=dict)
 
     def changed(self, change: StreamChange) -> Self:
         usual = change.usual or OwnSettings()
@@ -113,6 +116,8 @@ class Terms:
     max_batch_rows: int | None
     max_batch_bytes: int | None
     is_alone: bool  # whether it is the file's only stream
+    ingress_paused_at: float | None  # a copy's is its original's
+    delivery_paused_at: float | None
 
 
 def check_together(file: StoredSettings, streams: Mapping[str, OwnSettings]) -> None:
@@ -157,8 +162,15 @@ def resolve(file: StoredSettings, streams: Mapping[str, OwnSettings]) -> dict[st
             max_batch_rows=_max_batch(file.limits.max_pending_rows, family, "pending_rows"),
             max_batch_bytes=_max_batch(file.limits.max_pending_bytes, family, "pending_bytes"),
             is_alone=len(streams) == 1,
+            ingress_paused_at=paused_at(file, streams[own.copy_of or name], "ingress"),
+            delivery_paused_at=paused_at(file, own, "delivery"),
         )
     return terms
+
+
+def paused_at(file: StoredSettings, own: OwnSettings, flow: Flow) -> float | None:
+    since = own.paused.get(flow, file.paused.get(flow))
+    return None if since is None else float(since)
 
 
 def _shares(file: StoredSettings, streams: Mapping[str, OwnSettings]) -> dict[str, Fraction]:

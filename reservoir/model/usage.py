@@ -47,6 +47,7 @@ class Usage(Struct, gc=False):
     total_accepted: int = 0
     total_acknowledged: int = 0
     dead_in_a_row: int = 0
+    removed_until: float = 0.0
 
     def add(self, state: int, rows: int, size: int) -> None:
         if state in (PENDING, REPLAYING):

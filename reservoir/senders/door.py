@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from reservoir.model.batches import HEADER_NAME
 from reservoir.model.errors import InvalidRequest
+from reservoir.model.events import PATH
 from reservoir.model.limits import checked_integer
 from reservoir.senders import signatures
 from reservoir.senders.header_rules import check_storable, describes_the_request
@@ -17,7 +18,6 @@ from reservoir.senders.table import SENDERS
 
 ALGORITHMS = ("sha1", "sha256", "sha384", "sha512")
 _PLACEHOLDER = re.compile(r"\w*(\.\.\.|…)|\$\{\w+\}|\$[A-Z_]+|<[\w -]+>")
-_PATH = re.compile(r"(/(?!\.\.?(/|$))[\w.~:@+=,-]+)+/?|/", re.ASCII)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +51,7 @@ class Door:
         self._check_secrets()
         self._check_senders_own_settings()
         self._check_keys()
-        if not all(map(_PATH.fullmatch, self.paths)):
+        if not all(map(PATH.fullmatch, self.paths)):
             raise InvalidRequest("paths must each look like /v1/traces, with no query or wildcard")
         checked_integer("reply_status", self.reply_status, 200, 299)
         if self.reply_body and self.reply_status in (204, 205):

@@ -90,7 +90,7 @@ class Reception:
         )
         key = self._key(headers, message.body, content_type or "")
         kept = self._kept_headers(headers)
-        return batches.of_request(stream, message.body, key, content_type, kept, origin)
+        return batches.whole(stream, message.body, key, content_type, kept, origin)
 
     def reply(self, headers: Headers) -> Reply:
         """Unless it is fixed: an empty body of the request's type, which OTLP also accepts."""

@@ -216,6 +216,9 @@ class Policy:
     def stop(self) -> None:
         """Give back whatever is not being sent, and claim no more."""
         self.stopped = True
+        self.give_back()
+
+    def give_back(self) -> None:
         self._queue.give_back_ready()
         self._queue.give_back_waiting()
 

@@ -48,6 +48,7 @@ FROM jsonb_each(?) WHERE number = value->>0"""
 _IN_FORMAT_1 = {
     "checksums_from_seq": str(MAX_INTEGER),
     "own_settings": "'{}'",
+    "removed_until": "0.0",
     **dict.fromkeys(("lost_events", "commits", "settings_changed_in"), "0"),
     **dict.fromkeys(("total_accepted", "total_acknowledged", "dead_in_a_row"), "0"),
 }

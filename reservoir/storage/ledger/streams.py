@@ -1,4 +1,4 @@
-"""Making, changing and dropping streams, and changing the file's own settings.
+"""Making, changing, pausing and dropping streams, and changing the file's own settings.
 
 Each of these must be the only work in its transaction, since it loads the streams anew.
 
@@ -8,10 +8,12 @@ lock for seconds and overrun a full disk's WAL, so maintenance empties its table
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
+from typing import TypeVar
 
 from reservoir.model import admission, streams
 from reservoir.model.errors import InvalidRequest, ReservoirError, StorageFailed
-from reservoir.model.limits import StoredSettings
+from reservoir.model.limits import Flow, StoredSettings
 from reservoir.model.streams import DEFAULT, DETACHED, MAX_STREAMS, OwnSettings, StreamChange
 from reservoir.storage.context import View, Write
 from reservoir.storage.ledger import stored_settings
@@ -19,6 +21,8 @@ from reservoir.storage.queue.retention import STEP_BYTES
 from reservoir.storage.space.headroom import pages_beyond_file
 from reservoir.storage.sqlite import schema
 from reservoir.storage.sqlite.database import PAGE_BYTES, Database
+
+T = TypeVar("T")
 
 # A page for each of a stream's tables and indexes, and their lines in SQLite's schema.
 _BYTES_PER_STREAM = 32 * 1024
@@ -122,6 +126,32 @@ def change_file(write: Write, settings: StoredSettings) -> None:
         "UPDATE reservoir_ledger SET settings = ?", (stored_settings.encode(settings),)
     )
     _settings_changed(write)
+
+
+def set_pause(write: Write, flow: Flow, name: str | None, is_paused: bool) -> None:
+    """With no name it is the file's pause, which also holds for streams that are made later."""
+    file, before = write.settings, _own_settings(write)
+    if file.owner is not None:
+        raise InvalidRequest("an outbox cannot be paused")
+    if name and flow == "ingress" and (original := write.books.stream(name).terms.own.copy_of):
+        raise InvalidRequest(f"{name} is a copy, and its ingress is that of {original}")
+    if name is None:
+        since = {flow: file.paused.get(flow, write.wall_time)} if is_paused else {}
+        file = replace(file, paused=_without(flow, file.paused) | since)
+    for each in [write.books.stream(name).name] if name else before:
+        own = before[each]
+        paused = _without(flow, own.paused)
+        if is_paused and (name or own.paused.get(flow)):
+            paused[flow] = streams.paused_at(file, own, flow) or write.wall_time
+        elif not is_paused and flow in file.paused:
+            paused[flow] = None
+        if paused != own.paused:
+            store_settings(write.db, each, stored_settings.encode(replace(own, paused=paused)))
+    change_file(write, file)
+
+
+def _without(flow: Flow, paused: Mapping[Flow, T]) -> dict[Flow, T]:
+    return {other: since for other, since in paused.items() if other != flow}
 
 
 def _dropped(view: View) -> list[int]:

@@ -12,12 +12,12 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from reservoir.interrupts import interrupt_safe
-from reservoir.model.events import Event, State
+from reservoir.model.events import STATES, Event, State
 from reservoir.model.usage import PENDING, REPLAYING, Usage
 from reservoir.storage.context import View
 from reservoir.storage.queue import event_rows
 from reservoir.storage.queue.bookmarks import SeqRange
-from reservoir.storage.queue.event_rows import SEQ, SIZE, SIZE_SQL, STATE_SQL, STATES, EventRow
+from reservoir.storage.queue.event_rows import SEQ, SIZE, SIZE_SQL, STATE_SQL, EventRow
 from reservoir.storage.sqlite.schema import on
 
 # When an event was accepted, as a time that can be worked with even if its row is damaged.

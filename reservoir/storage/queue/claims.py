@@ -36,6 +36,8 @@ def claim(write: Write, wanted: Wanted) -> list[Event]:
     stream = write.books.stream(wanted.stream)
     if wanted.after and (wanted.ordered or write.settings.owner is not None):
         raise InvalidRequest("an ordered claim skips nothing, so it cannot take `after`")
+    if stream.terms.delivery_paused_at:
+        return []
     token = secrets.randbelow(MAX_INTEGER) + 1
     set_aside = 0
     while stream.pending_rows and wanted.limit and set_aside < write.step_rows:

@@ -16,13 +16,12 @@ import msgspec
 from reservoir.model import batches, checksums, compression
 from reservoir.model.batches import BYTES, NewRow
 from reservoir.model.errors import InvalidEvent, StorageFailed
-from reservoir.model.events import Event, Origin, State
+from reservoir.model.events import DAMAGED_ID, STATES, Event, Origin
 from reservoir.model.streams import DEFAULT
 from reservoir.model.usage import PENDING, REPLAYING, Usage
 from reservoir.storage.context import View, Write
 from reservoir.storage.sqlite.schema import on
 
-STATES: tuple[State, ...] = get_args(State)
 DAMAGED = "damaged: it is no longer what was accepted, so its content is withheld"
 
 EventRow = tuple[Any, ...]
@@ -41,11 +40,17 @@ _FIELDS_PER_ROW = len(get_args(NewRow))
 _DAMAGE = (AttributeError, InvalidEvent, TypeError, ValueError, struct.error, msgspec.DecodeError)
 
 _decode_headers = msgspec.json.Decoder(dict[str, str]).decode
-_decode_origin = msgspec.json.Decoder(Origin).decode
+_decode_origin = msgspec.json.Decoder(Origin | tuple[str, Origin | None]).decode
 
 
-def insert(write: Write, stream: Usage, first_seq: int, rows: list[NewRow]) -> None:
-    commit = write.commit_id, write.wall_time, write.now
+def insert(
+    write: Write,
+    stream: Usage,
+    first_seq: int,
+    rows: list[NewRow],
+    accepted_at: float | None = None,
+) -> None:
+    commit = write.commit_id, write.wall_time if accepted_at is None else accepted_at, write.now
     stamp = checksums.stamp(*commit)
     for start in range(0, len(rows), _ROWS_PER_STATEMENT):
         part = rows[start : start + _ROWS_PER_STATEMENT]
@@ -113,7 +118,7 @@ def _verify(
         error = None if error is None else error.decode(errors="replace")
         try:
             stamp, id_prefix = _commit(commit_id, accepted_at, since)
-            seed, key, content_type, headers, origin = _described(
+            seed, key, content_type, headers, id, origin = _described(
                 key, content_type, headers, origin
             )
             headers = _decode_headers(headers) if headers else {}
@@ -125,12 +130,12 @@ def _verify(
                 raise ValueError("the checksum differs")
         except _DAMAGE:
             damaged.append(seq)
-            id_prefix, body, content_type, key, headers = "damaged-", b"", BYTES, None, {}
-            accepted_at, error, origin = 0.0, DAMAGED, None
+            id_prefix, body, content_type, key, headers = DAMAGED_ID, b"", BYTES, None, {}
+            accepted_at, error, id, origin = 0.0, DAMAGED, None, None
         events.append(
             Event(
                 seq,
-                f"{id_prefix}{seq}",
+                id or f"{id_prefix}{seq}",
                 body,
                 content_type,
                 key,
@@ -157,9 +162,12 @@ def _commit(commit_id: int, accepted_at: float, since: float) -> tuple[int, str]
 @lru_cache(maxsize=4)
 def _described(
     key: bytes | None, content_type: bytes, headers: bytes | None, origin: bytes | None
-) -> tuple[int, str | None, str, str | None, Origin | None]:
+) -> tuple[int, str | None, str, str | None, str | None, Origin | None]:
+    """The checksum's seed, the three texts, the id if it was imported, and the origin."""
     texts = _text(key), content_type.decode(), _text(headers)
-    return checksums.seed(*texts, _text(origin)), *texts, _decode_origin(origin) if origin else None
+    found = _decode_origin(origin) if origin else None
+    id, request = found if isinstance(found, tuple) else (None, found)
+    return checksums.seed(*texts, _text(origin)), *texts, id, request
 
 
 def _text(stored: bytes | None) -> str | None:

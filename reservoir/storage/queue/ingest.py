@@ -74,7 +74,8 @@ def _append_to(
 def _one_by_one(
     write: Write, family: Family, batches: Sequence[Batch], allowance: admission.Allowance | None
 ) -> Outcomes:
-    known = keys.find(write, family[0], batches)
+    names = [key.name for batch in batches if batch.keys for key in batch.keys.values()]
+    known = keys.find(write, family[0], names)
     admitted: list[NewRow] = []
     admitted_keys: list[KnownKey] = []
     outcomes: Outcomes = []

@@ -4,12 +4,15 @@ The oldest keys go first, but a key is *needed*, and stays, while its event is u
 sweep has two positions. Its *front* moves only forward, and skips needed keys. The other position
 revisits the skipped keys a few at a time. So a million dead letters with keys neither block the
 sweep nor slow each step. An append that adds keys also sweeps in proportion, so no load outruns it.
+
+The table also finds an event by its key. So it has rows for replayed events, and for the ids of
+imported ones (`arrivals.py`), which are bounded and forgotten in the same way.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from reservoir.model.batches import Batch
+from reservoir.model import batches
 from reservoir.model.limits import lifetime
 from reservoir.model.usage import DELIVERED, Usage
 from reservoir.storage.context import View, Write
@@ -31,6 +34,7 @@ _OLDEST = f"SELECT first_seq, since, {_NEEDED} AS needed {_BETWEEN} ORDER BY fir
 _FIRST_NOT_NEEDED = f"""SELECT coalesce(
     (SELECT first_seq {_BETWEEN} AND NOT {_NEEDED} ORDER BY first_seq LIMIT 1), ?2)"""
 _FIND = "SELECT * FROM reservoir_keys WHERE name IN (SELECT unhex(value) FROM json_each(?))"
+_SPANS = "SELECT * FROM reservoir_keys WHERE name BETWEEN unhex(?1) AND unhex(?1 || 'ff')"
 _REMEMBER = """INSERT OR FAIL INTO reservoir_keys (name, digest, first_seq, last_seq, size, since)
 SELECT unhex(value->>0), unhex(value->>1), (value->>2) + ?1, (value->>3) + ?1, value->>4, ?2
 FROM json_each(?3)"""
@@ -47,13 +51,28 @@ class KnownKey(NamedTuple):
     size: int
 
 
-def find(view: View, stream: Usage, batches: Sequence[Batch]) -> dict[str, KnownKey]:
-    names = [key.name for batch in batches if batch.keys for key in batch.keys.values()]
+def find(view: View, stream: Usage, names: Sequence[str]) -> dict[str, KnownKey]:
     if not names:
         return {}
     columns = "lower(hex(name)), lower(hex(digest)), first_seq, last_seq, size"
     rows = view.db.table(columns, on(stream, _FIND), (as_json(names),))
     return {row[0]: KnownKey(*row) for row in rows}
+
+
+def further(name: str, seq: int) -> str:
+    """The name for one more event with a key: `spans` finds it, and `find` does not."""
+    return f"{name}{seq:016x}"
+
+
+def spans(view: View, stream: Usage, key: str) -> list[list[int]]:
+    """The first and last seq of each append, replay and import with that key."""
+    return view.db.table("first_seq, last_seq", on(stream, _SPANS), (batches.key_name(key),))
+
+
+def imported_as(view: View, stream: Usage, id: str) -> int | None:
+    """The seq that the event with this id got, if it was imported."""
+    found = find(view, stream, [batches.id_name(id)])
+    return next((known.last_seq for known in found.values()), None)
 
 
 def remember(write: Write, stream: Usage, keys: Sequence[KnownKey], seqs_later_by: int) -> None:

@@ -50,6 +50,7 @@ PURGE = Transition(f"state = {DEAD_LETTER}", None)
 PRUNE = Transition(f"state = {DELIVERED}", None)
 
 _CHOSEN = "seq IN (SELECT value FROM json_each(:seqs))"
+_NEWEST = "SELECT max(CAST(accepted_at AS REAL))"
 _GIVE_STATE = f"""
 INSERT OR FAIL INTO reservoir_states
     (seq, state, size, since, due_at, attempts, lapses, token, held)
@@ -79,6 +80,10 @@ def apply(
         moved += rows
     if transition.to is None:
         events, chosen = on(stream, "reservoir_events"), f"SELECT seq FROM {table} {where}"
+        if transition is not PURGE and moved:
+            # So that a replay can say whether what it was asked for is all still here.
+            newest = write.db.value(f"{_NEWEST} FROM {events} WHERE seq IN ({chosen})", params)
+            stream.removed_until = max(stream.removed_until, min(newest or 0.0, write.wall_time))
         write.db.execute(f"DELETE FROM {events} WHERE seq IN ({chosen})", params)
         write.db.execute(f"DELETE FROM {table} {where}", params)
     else:

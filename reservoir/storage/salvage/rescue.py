@@ -52,8 +52,6 @@ def _copy(catalog: Catalog, db: Database, owner: str | None, report: Report) -> 
     has_ledger = ledger.copy_ledger(catalog, db, owner, report)
     ledger.copy_streams(catalog, db, report)
     Queues(catalog, db, report, has_ledger).copy_all()
-    if imports := catalog.named("reservoir_imports"):
-        tables.copy_rows(catalog, db, "reservoir_imports", imports.root, report)
     tables.copy_all(catalog, db, report)
 
 

@@ -68,7 +68,7 @@ def copy_all(catalog: Catalog, db: Database, report: Report) -> None:
     ]
     for table in (each for each in theirs if each.type == "table" and each.root):
         if _define(db, table, report):
-            copy_rows(catalog, db, table.name, table.root, report)
+            _copy_rows(catalog, db, table.name, table.root, report)
         else:
             _keep_nameless(Tree(catalog.pages, table.root), db, report)
     for tree in catalog.nameless(None):
@@ -83,7 +83,7 @@ def copy_all(catalog: Catalog, db: Database, report: Report) -> None:
         _copy_counters(counters, db, report)
 
 
-def copy_rows(catalog: Catalog, db: Database, table: str, root: int, report: Report) -> None:
+def _copy_rows(catalog: Catalog, db: Database, table: str, root: int, report: Report) -> None:
     inserter = Inserter(db, table)
     tree = Tree(catalog.pages, root, has_rowids=inserter.has_rowids)
     for row in report.reading(tree, f"Copying the table {table!r}"):

@@ -93,8 +93,8 @@ _VERSION_2 = """
 ALTER TABLE reservoir_events ADD COLUMN checksum INTEGER;
 -- How the body is stored: NULL as it came, 1 as a zstd frame.
 ALTER TABLE reservoir_events ADD COLUMN compression INTEGER;
--- A JSON object, or NULL: the method, path, query and encoding of the request that brought it, the
--- sender whose proof it passed, and the id that it had before it was imported.
+-- NULL, or a JSON object: the method, path, query and encoding of the request that brought it, and
+-- the sender whose proof it passed. If it was imported, an array of its id and then that.
 ALTER TABLE reservoir_events ADD COLUMN origin TEXT;
 
 -- An event from this seq on that has no checksum is damaged.
@@ -110,6 +110,9 @@ ALTER TABLE reservoir_ledger ADD COLUMN own_settings TEXT NOT NULL DEFAULT '{}';
 ALTER TABLE reservoir_ledger ADD COLUMN total_accepted INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE reservoir_ledger ADD COLUMN total_acknowledged INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE reservoir_ledger ADD COLUMN dead_in_a_row INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE reservoir_ledger ADD COLUMN removed_until REAL NOT NULL DEFAULT 0;
+UPDATE reservoir_ledger SET removed_until = wall_time
+WHERE next_seq - 1 > pending_rows + delivered_rows + dead_letter_rows;
 
 CREATE TABLE reservoir_streams (
     number             INTEGER PRIMARY KEY CHECK (number > 0),
@@ -130,18 +133,12 @@ CREATE TABLE reservoir_streams (
     quota_latch        TEXT,
     total_accepted     INTEGER NOT NULL DEFAULT 0,  -- since it was made, or the file migrated
     total_acknowledged INTEGER NOT NULL DEFAULT 0,
-    dead_in_a_row      INTEGER NOT NULL DEFAULT 0   -- by consumers, since the last ack
+    dead_in_a_row      INTEGER NOT NULL DEFAULT 0,  -- by consumers, since the last ack
+    removed_until      REAL NOT NULL DEFAULT 0      -- the last `accepted_at` that retention took
 ) STRICT;
 
 -- Streams that have been dropped, and whose tables are still being emptied.
 CREATE TABLE reservoir_dropped (number INTEGER PRIMARY KEY) STRICT;
-
--- Finds an imported event by the id that it came with.
-CREATE TABLE reservoir_imports (
-    seq   INTEGER PRIMARY KEY,
-    id    TEXT NOT NULL UNIQUE,
-    since REAL NOT NULL
-) STRICT;
 """
 
 MIGRATIONS = [_VERSION_1, _VERSION_2]

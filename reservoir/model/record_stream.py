@@ -1,4 +1,4 @@
-"""Reads the input of `reservoir append`, and says how to mend one that is not UTF-8 text."""
+"""Reads a file of JSON records as it arrives, and says how to mend one that is not UTF-8 text."""
 
 from collections.abc import Iterable, Iterator
 
@@ -6,6 +6,8 @@ from reservoir.model import json_records
 from reservoir.model.json_records import Format, Malformed, Record
 
 CHUNK_BYTES = 1024 * 1024
+# The most that SQLite stores in one value. It applies even when every size limit is off.
+MAX_RECORD_BYTES = 1_000_000_000
 
 
 def read_records(chunks: Iterable[bytes], format: Format, max_bytes: int) -> Iterator[list[Record]]:

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reservoir.cli.records import read_records
 from reservoir.model.json_records import Malformed, Record, line_number, split_array, split_lines
 from reservoir.model.json_text import problem_with
+from reservoir.model.record_stream import read_records
 
 AWKWARD_TEXT = st.text('"\\[]{},: \n\u2028é', max_size=6)
 VALUES = st.recursive(
