@@ -9,7 +9,8 @@ A request passes through these files, in order:
     connection.py   feeds its bytes to aiohttp, and times out a client that stalls
     gate.py         has guard.py check the credentials, and body.py read the body within limits
     routes/         calls the reservoir: ingest.py appends, once json_bodies.py has checked JSON.
-                    doors.py does so for senders, and streams.py finds the stream that is named
+                    doors.py does so for senders. events.py and steer.py are for operators, and
+                    streams.py finds the stream that is named
     replies.py      writes the result, as one of the types in schemas.py, or the error
 
 settings.py has the options, and claim_tokens.py spells a claim's token for a URL. What is known of

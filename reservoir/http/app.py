@@ -8,8 +8,10 @@ from reservoir.http.gate import Gate
 from reservoir.http.routes import dashboard, openapi
 from reservoir.http.routes.consume import ConsumeRoutes
 from reservoir.http.routes.doors import DoorRoutes
+from reservoir.http.routes.events import EventRoutes
 from reservoir.http.routes.ingest import IngestRoutes
 from reservoir.http.routes.operate import OperateRoutes
+from reservoir.http.routes.steer import SteerRoutes
 from reservoir.http.settings import HttpSettings
 from reservoir.metrics import ReservoirCollector
 
@@ -32,6 +34,8 @@ def create_app(
     api = [
         *IngestRoutes(buffer, gate.settings).routes(),
         *ConsumeRoutes(buffer, gate).routes(),
+        *EventRoutes(buffer, gate).routes(),
+        *SteerRoutes(buffer, gate).routes(),
         *OperateRoutes(buffer, registry).routes(),
     ]
     doors = DoorRoutes(buffer, gate)

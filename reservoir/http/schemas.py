@@ -1,18 +1,20 @@
 """The types of requests and replies. Their names and docstrings appear in /openapi.json."""
 
 import codecs
-from operator import attrgetter
-from typing import Annotated, Literal, Self, TypeVar
+from datetime import datetime
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from aiohttp import web
 from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec.structs import astuple
 
 from reservoir.http.json_bodies import wrong_encoding
 from reservoir.model.errors import InvalidRequest
-from reservoir.model.events import Event, Origin, State
+from reservoir.model.events import State
 from reservoir.model.json_text import problem_with, with_whole_characters
-from reservoir.model.limits import MAX_INTEGER, MIB
+from reservoir.model.limits import MAX_INTEGER, MIB, Compression, Flow, Limits, Retention
+from reservoir.model.stored_event import StoredEvent
 
 # A claim's token lists its events, and must fit in a URL.
 MAX_REPLY_EVENTS = 1000
@@ -20,6 +22,7 @@ MAX_REPLY_BYTES = 4 * MIB
 _YEAR_SECONDS = 365 * 86400
 
 Positive = Annotated[int, Meta(ge=1, le=MAX_INTEGER)]
+Seq = Annotated[int, Meta(ge=0, le=MAX_INTEGER)]
 Seqs = Annotated[list[Positive], Meta(max_length=10_000)]
 HowMany = Annotated[Positive, Meta(description=f"A reply holds at most {MAX_REPLY_EVENTS} events.")]
 LeaseSeconds = Annotated[float, Meta(gt=0, le=_YEAR_SECONDS)]
@@ -63,10 +66,54 @@ class Selection(_ClientInput):
             raise ValueError('send either {"seqs": [...]} or {"all": true}')
 
 
-class EventsQuery(_ClientInput):
-    state: State | UnsetType = UNSET
-    after: Annotated[int, Meta(ge=0, le=MAX_INTEGER)] = 0
+class _Filters(_ClientInput):
+    key: str | UnsetType = UNSET
+    id: str | UnsetType = UNSET
+    contains: Annotated[str, Meta(description="In the body or the key.")] | UnsetType = UNSET
+    before: Seq | UnsetType = UNSET
+
+
+class FilterQuery(_Filters):
+    state: State | list[State] | UnsetType = UNSET
+    after: Seq = 0
+    since: datetime | UnsetType = UNSET  # in a query, that takes Unix time too
+    until: datetime | UnsetType = UNSET
+
+
+class EventsQuery(FilterQuery):
     limit: HowMany = 100
+    newest_first: bool = False
+    bodies: bool = True
+
+
+class ReplayRequest(_Filters):
+    """Any of the filters, or `all` set to true. A time is Unix time, or RFC 3339 text."""
+
+    seqs: Seqs | UnsetType = UNSET
+    after: Seq | UnsetType = UNSET
+    since: float | datetime | UnsetType = UNSET
+    until: float | datetime | UnsetType = UNSET
+    all: bool = False
+
+    def __post_init__(self) -> None:
+        if set(map(type, astuple(self))) == {UnsetType, bool} and not self.all:
+            raise ValueError('choose the events with a filter such as "since", or {"all": true}')
+
+
+class ImportQuery(_ClientInput):
+    trust: bool = False
+
+
+class PauseRequest(_ClientInput):
+    flow: Flow
+
+
+class LimitsRequest(_ClientInput):
+    """Only the fields that are named change. They are those of the reply, and null is off."""
+
+    limits: dict[str, Any] = {}
+    retention: dict[str, Any] = {}
+    compression: Compression | None = None
 
 
 class Accepted(Struct):
@@ -81,37 +128,6 @@ class BatchAccepted(Struct):
     duplicate: bool
 
 
-class StoredEvent(Struct):
-    """Has `body` if the bytes are UTF-8, and otherwise `body_base64`."""
-
-    seq: int
-    stream: str
-    id: str
-    state: str
-    attempts: int
-    accepted_at: float
-    size: int
-    error: str | None
-    content_type: str
-    key: str | None
-    headers: dict[str, str]
-    origin: Origin | None
-    body: str | UnsetType = UNSET
-    body_base64: bytes | UnsetType = UNSET
-
-    @classmethod
-    def of(cls, event: Event) -> Self:
-        stored = cls(*_copied_fields(event))
-        try:
-            stored.body = event.body.decode()
-        except UnicodeDecodeError:
-            stored.body_base64 = event.body
-        return stored
-
-
-_copied_fields = attrgetter(*(name for name in StoredEvent.__struct_fields__ if "body" not in name))
-
-
 class Claim(Struct):
     """The token is null when there are no events."""
 
@@ -120,10 +136,14 @@ class Claim(Struct):
 
 
 class EventPage(Struct):
-    """Pass `next_after` as `after` for the next page. It is null on the empty page at the end."""
+    """For the next page, pass `next_after` as `after` or, if newest first, `next_before`.
+
+    Both are null on the empty page at the end. A search may have empty pages before that.
+    """
 
     events: list[StoredEvent]
     next_after: int | None
+    next_before: int | None = None
 
 
 class Count(Struct):
@@ -138,6 +158,43 @@ class Mended(Struct, omit_defaults=True):
     reason: str = ""
     detail: str = ""
     action: str = ""
+
+
+class _Outcome(Struct, kw_only=True, omit_defaults=True):
+    count: int
+    complete: Annotated[bool, Meta(description="If false, `reason` and `detail` say why.")]
+    reason: str = ""
+    detail: str = ""
+    action: str = ""
+
+
+class ReplayReply(_Outcome, kw_only=True):
+    """To go on with one that stopped, send `after` and `before` with the same filters."""
+
+    damaged: int
+    removed_until: float | None
+    after: int
+    before: int
+
+
+class ImportReply(_Outcome, kw_only=True):
+    """`known` had been stored before. `unmarked` lost the mark of a proof, for want of trust."""
+
+    known: int
+    unmarked: int
+
+
+class Paused(Struct):
+    """The streams that are paused now."""
+
+    ingress: list[str]
+    delivery: list[str]
+
+
+class StoredLimits(Struct):
+    limits: Limits
+    retention: Retention
+    compression: Compression
 
 
 class Health(Struct):
@@ -175,7 +232,9 @@ def parse_body(body: bytes, shape: type[Input]) -> Input:
 
 
 def parse_query(request: web.Request, shape: type[Input]) -> Input:
-    query = {name: value for name, value in request.query.items() if value}
+    query: dict[str, Any] = {name: value for name, value in request.query.items() if value}
+    if "state" in query:
+        query["state"] = ",".join(filter(None, request.query.getall("state"))).split(",")
     try:
         return msgspec.convert(query, shape, strict=False)
     except (msgspec.ValidationError, UnicodeEncodeError) as error:

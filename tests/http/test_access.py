@@ -20,8 +20,13 @@ ROUTES = {
     ],
     "operate": [
         "GET /v1/events",
+        "GET /v1/events/{seq}",
+        "GET /v1/events/{seq}/body",
+        "GET /v1/export",
         "GET /v1/capacity",
+        "GET /v1/limits",
         "GET /metrics",
+        *(f"POST /v1/{verb}" for verb in ("replay", "pause", "resume", "limits")),
         "POST /v1/dead-letters/redrive",
         "POST /v1/dead-letters/purge",
     ],
@@ -30,6 +35,7 @@ for routes in ROUTES.values():
     routes += [
         r.replace("/v1", "/v1/streams/default") for r in routes if "/v1" in r and "." not in r
     ]
+ROUTES["operate"] += ["GET /v1/search", "POST /v1/import"]
 
 
 def bearer(role):

@@ -16,9 +16,10 @@ from reservoir.http.connection import should_not_wait
 from reservoir.http.gate import Gate, Route
 from reservoir.http.replies import json_reply
 from reservoir.http.routes import streams
-from reservoir.http.schemas import Claim, Count, StoredEvent, parse_body
+from reservoir.http.schemas import Claim, Count, parse_body
 from reservoir.model.errors import LeaseLost
 from reservoir.model.events import Lease
+from reservoir.model.stored_event import StoredEvent
 
 # A waiting claim checks this often whether its client has gone or the server is stopping.
 _WAIT_SLICE_SECONDS = 0.25

@@ -1,6 +1,7 @@
 """The OpenAPI description. Schemas come from the types that the handlers use."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from functools import cache
 from importlib.metadata import version
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from reservoir.http.replies import json_reply
 from reservoir.http.routes import streams
 from reservoir.model.errors import REASONS
 from reservoir.model.snapshot import Snapshot, StreamSnapshot
+from reservoir.model.stored_event import StoredEvent
 from reservoir.model.streams import NAME
 
 Json = dict[str, Any]
@@ -23,15 +25,18 @@ class _Operation(NamedTuple):
     id: str
     summary: str
     request: type | Json | None
-    reply: type | None  # None for plain text
+    reply: type | str  # or its media type
     errors: tuple[int, ...] = ()  # statuses besides the common ones that `_responses` adds
     status: int = 200
 
 
 _EVENT: Json = {"application/json": {"schema": {}}, "*/*": {}}
+_LINES = "application/x-ndjson"
+_QUERIES = (m.EventsQuery, m.FilterQuery, m.ImportQuery)
+_NEED_A_BODY = (m.Selection, m.ReplayRequest, m.PauseRequest)
 _BATCH = {
     "application/json": {"schema": {"type": "array", "items": {}, "minItems": 1}},
-    "application/x-ndjson": {},
+    _LINES: {},
 }
 _CLAIM = "POST /v1/claims/{token}"
 _SETTLING = (404, 409)
@@ -57,6 +62,22 @@ _OPERATIONS = {
     "GET /v1/events": _Operation(
         "listEvents", "Look at events without claiming them.", m.EventsQuery, m.EventPage
     ),
+    "GET /v1/search": _Operation("search", "The same, in all streams.", m.EventsQuery, m.EventPage),
+    "GET /v1/events/{seq}": _Operation("getEvent", "One event, whole.", None, StoredEvent, (404,)),
+    "GET /v1/events/{seq}/body": _Operation(
+        "getBody", "Its exact bytes, to download.", None, "application/octet-stream", (404, 409)
+    ),
+    "GET /v1/export": _Operation("export", "Events as JSON Lines.", m.FilterQuery, _LINES),
+    "POST /v1/import": _Operation(
+        "import", "Store exported events as they were.", m.ImportQuery, m.ImportReply, (404,)
+    ),
+    "POST /v1/replay": _Operation(
+        "replay", "Append delivered events again.", m.ReplayRequest, m.ReplayReply
+    ),
+    "POST /v1/pause": _Operation("pause", "Stop ingress or delivery.", m.PauseRequest, m.Paused),
+    "POST /v1/resume": _Operation("resume", "End a pause.", m.PauseRequest, m.Paused),
+    "GET /v1/limits": _Operation("limits", "The limits and retention.", None, m.StoredLimits),
+    "POST /v1/limits": _Operation("setLimits", "Change them.", m.LimitsRequest, m.StoredLimits),
     "POST /v1/dead-letters/redrive": _Operation(
         "redrive", "Make dead letters pending again.", m.Selection, m.Mended
     ),
@@ -67,7 +88,7 @@ _OPERATIONS = {
     f"GET {streams.PREFIX}/capacity": _Operation(
         "capacityOfStream", "One stream's limits, usage and posture.", None, StreamSnapshot, (404,)
     ),
-    "GET /metrics": _Operation("metrics", "The same figures, for Prometheus.", None, None),
+    "GET /metrics": _Operation("metrics", "The same figures, for Prometheus.", None, "text/plain"),
     "GET /healthz": _Operation("health", "Route consumers by this.", None, m.Health),
     "GET /readyz": _Operation(
         "readiness", "Route producers by this: 503 while admission is shut.", None, m.Health, (404,)
@@ -84,6 +105,7 @@ _INGEST_HEADERS = {
     "Content-Encoding": {"type": "string", "enum": ["gzip", "identity"]},
 }
 _STREAM = {"stream": {"type": "string", "pattern": f"^{NAME.pattern}$"}}
+_IN_PATHS: Json = {**_STREAM, "token": {"type": "string"}, "seq": {"type": "integer"}}
 
 
 def route(api: list[Route]) -> Route:
@@ -102,10 +124,10 @@ def _describe(api: list[Route]) -> Json:
         ref_template="#/components/schemas/{name}",
     )
     schemas["Problem"]["properties"]["reason"]["enum"] = list(REASONS)
-    query = schemas.pop(m.EventsQuery.__name__)["properties"]
+    queries = {shape: schemas.pop(shape.__name__)["properties"] for shape in _QUERIES}
     paths: dict[str, Json] = defaultdict(dict)
     for each in api:
-        paths[each.path][each.method.lower()] = _operation(each, query)
+        paths[each.path][each.method.lower()] = _operation(each, queries)
     return {
         "openapi": "3.1.0",
         "info": {
@@ -121,7 +143,7 @@ def _describe(api: list[Route]) -> Json:
     }
 
 
-def _operation(route: Route, query: Json) -> Json:
+def _operation(route: Route, queries: Mapping[Any, Json]) -> Json:
     operation = _OPERATIONS.get(f"{route.method} {route.path}") or _in_stream(route)
     described: Json = {
         "operationId": operation.id,
@@ -130,18 +152,18 @@ def _operation(route: Route, query: Json) -> Json:
         "security": _security(route),
         "responses": _responses(route, operation),
     }
-    if operation.request is m.EventsQuery:
-        described["parameters"] = _parameters("query", query)
+    if operation.request in _QUERIES:
+        described["parameters"] = _parameters("query", queries[operation.request])
+        if route.method == "POST":
+            described["requestBody"] = {"required": True, "content": {_LINES: {}}}
     elif isinstance(operation.request, dict):
         described["parameters"] = _parameters("header", _INGEST_HEADERS)
         described["requestBody"] = {"required": True, "content": operation.request}
     elif operation.request is not None:
-        required = operation.request is m.Selection
+        required = operation.request in _NEED_A_BODY
         described["requestBody"] = {"required": required, "content": _content(operation.request)}
-    if "{token}" in route.path:
-        described["parameters"] = _parameters("path", {"token": {"type": "string"}})
-    elif "{stream}" in route.path:
-        described["parameters"] = _parameters("path", _STREAM) + described.get("parameters", [])
+    if in_path := {name: kind for name, kind in _IN_PATHS.items() if f"{{{name}}}" in route.path}:
+        described["parameters"] = _parameters("path", in_path) + described.get("parameters", [])
     elif route.path == "/readyz":
         described["parameters"] = _parameters("query", _STREAM)
     return described
@@ -162,7 +184,8 @@ def _security(route: Route) -> list[Json]:
 
 
 def _responses(route: Route, operation: _Operation) -> Json:
-    content = _content(operation.reply) if operation.reply else {"text/plain": {}}
+    reply = operation.reply
+    content = {reply: {}} if isinstance(reply, str) else _content(reply)
     responses: Json = {str(operation.status): {"description": "Done.", "content": content}}
     errors = {503, *operation.errors}
     if route.role is not None:

@@ -1,4 +1,4 @@
-"""The operators' routes: list events, redrive or purge dead letters, metrics and health."""
+"""The operators' routes: redrive or purge dead letters, metrics and health."""
 
 import asyncio
 
@@ -13,7 +13,7 @@ from reservoir.http import schemas
 from reservoir.http.gate import Route
 from reservoir.http.replies import json_reply
 from reservoir.http.routes import streams
-from reservoir.http.schemas import EventPage, Health, Mended, StoredEvent, parse_body, parse_query
+from reservoir.http.schemas import Health, Mended, parse_body
 from reservoir.model.errors import ReservoirError
 from reservoir.model.streams import DEFAULT
 
@@ -28,7 +28,6 @@ class OperateRoutes:
     def routes(self) -> list[Route]:
         return [
             *streams.for_every_stream(
-                Route("GET", "/v1/events", self._events, role="operate"),
                 Route("POST", "/v1/dead-letters/redrive", self._redrive, role="operate"),
                 Route("POST", "/v1/dead-letters/purge", self._purge, role="operate"),
             ),
@@ -38,19 +37,6 @@ class OperateRoutes:
             Route("GET", "/healthz", self._health, role=None),
             Route("GET", "/readyz", self._readiness, role=None),
         ]
-
-    async def _events(self, request: web.Request, body: bytes) -> web.Response:
-        stream, asked = await self._stream(request), parse_query(request, schemas.EventsQuery)
-        events = await stream.events(
-            state=asked.state or None,
-            after=asked.after,
-            limit=min(asked.limit, schemas.MAX_REPLY_EVENTS),
-            max_bytes=schemas.MAX_REPLY_BYTES,
-        )
-        next_after = events[-1].seq if events else None
-        reply = json_reply(EventPage([StoredEvent.of(event) for event in events], next_after))
-        reply.headers.update({"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"})
-        return reply
 
     async def _redrive(self, request: web.Request, body: bytes) -> web.Response:
         stream, asked = await self._stream(request), parse_body(body, schemas.Selection)

@@ -1,4 +1,4 @@
-"""Which stream a request is for. A path that names none is for `default`."""
+"""Which stream a request is for. A path that names none is for `default`, or for all."""
 
 from dataclasses import replace
 
@@ -40,6 +40,15 @@ def check_query(buffer: AsyncReservoir, request: web.Request) -> None:
 async def of_request(buffer: AsyncReservoir, request: web.Request) -> AsyncStream:
     check_query(buffer, request)
     return await find(buffer, name_in(request))
+
+
+async def one_or_all(buffer: AsyncReservoir, request: web.Request) -> str | None:
+    """For a route that is about the whole file, unless its path names a stream."""
+    if "stream" in request.match_info:
+        return (await of_request(buffer, request)).name
+    if "stream" in request.query:
+        raise InvalidRequest("name the stream in the path, not the query: /v1/streams/NAME/...")
+    return None
 
 
 async def find(buffer: AsyncReservoir, name: str) -> AsyncStream:
