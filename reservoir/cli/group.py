@@ -4,12 +4,14 @@ import click
 
 from reservoir.cli.append import append
 from reservoir.cli.dead_letters import dead_letters
+from reservoir.cli.events import events
 from reservoir.cli.kit.flags import CONTEXT_SETTINGS
 from reservoir.cli.maintenance import backup, check, prune
 from reservoir.cli.salvage import salvage
 from reservoir.cli.settings import CliSettings
 from reservoir.cli.sources import ReservoirCommand
 from reservoir.cli.status import status
+from reservoir.cli.steering import limits, pause, resume
 from reservoir.cli.streams import streams
 
 
@@ -24,7 +26,10 @@ def serve(settings: CliSettings) -> None:
 
 @click.group(
     "reservoir",
-    commands=[serve, status, streams, append, dead_letters, prune, check, backup, salvage],
+    commands=[
+        *(serve, status, streams, append, events, dead_letters, limits, pause, resume),
+        *(prune, check, backup, salvage),
+    ],
     context_settings=CONTEXT_SETTINGS,
 )
 @click.version_option(package_name="ingress-reservoir")

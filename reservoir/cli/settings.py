@@ -264,9 +264,13 @@ class CliSettings(
             raise click.UsageError("name the reservoir's file with --db, RESERVOIR_DB or --config")
         return Path(self.db)
 
+    def stored(self) -> dict[str, Any]:
+        """The keywords of `Reservoir.set_limits`."""
+        return _stored(self)
+
     def ingress_keywords(self) -> dict[str, Any]:
         """The keywords with which `append` and `serve` open the file, and so configure it."""
-        return _stored(self) | {"durability": self.durability}
+        return self.stored() | {"durability": self.durability}
 
     def open_read_only(self) -> Reservoir:
         return Reservoir.open(self.path(), create=False, read_only=True)

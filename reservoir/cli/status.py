@@ -13,6 +13,7 @@ from rich.text import Text
 
 from reservoir import Reservoir, Snapshot, Stream, StreamSnapshot
 from reservoir.cli import streams
+from reservoir.cli.event_text import time_text
 from reservoir.cli.kit.terminal import counted, duration_text, percent_text, printable, size_text
 from reservoir.cli.settings import STREAM, CliSettings
 from reservoir.cli.sources import ReservoirCommand
@@ -76,6 +77,10 @@ def _posture(each: list[StreamSnapshot]) -> Iterator[Text]:
     for (reason, action), names in refusing.items():
         where = "" if len(names) == len(each) else printable(f" in {', '.join(names)}")
         yield from (Text(f"Refusing{where}: {reason}", "bold red"), Text(action))
+    if paused := {s.name: s.delivery_paused_at for s in each if s.delivery_paused_at}:
+        where = "" if len(paused) == len(each) else printable(f" in {', '.join(paused)}")
+        since = time_text(min(paused.values()))
+        yield Text(f"Delivery is paused{where}, since {since}", "bold yellow")
 
 
 def _gauges(snapshot: AnySnapshot) -> Iterator[tuple[str, float | None, str]]:

@@ -63,7 +63,8 @@ def _row(stream: StreamSnapshot) -> tuple[str, ...]:
     age = stream.oldest_pending_seconds
     return (
         stream.name,
-        stream.limiting or "admitting",
+        (stream.limiting or "admitting")
+        + (", delivery paused" if stream.delivery_paused_at else ""),
         f"{stream.pending_rows:,}",
         size_text(stream.pending_bytes),
         percent_text(max(shares)) if shares else "-",

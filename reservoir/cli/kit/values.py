@@ -6,6 +6,7 @@ No message here repeats the value: a secret put under the wrong name must not re
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -73,7 +74,7 @@ class ValueType:
         except InvalidRequest as error:
             # The library made this check, and its message is more exact than `expected`.
             raise ValueError(error.detail) from None
-        except (ValueError, click.BadParameter):
+        except (ValueError, OverflowError, click.BadParameter):
             raise ValueError(f"expected {self.expected}") from None
 
 
@@ -120,11 +121,20 @@ def _duration(text: str) -> float:
     return float(sum(Decimal(number) * _SECONDS[unit] for number, unit in parts))
 
 
+def _moment(text: str) -> datetime | timedelta | float:
+    """Nobody means over thirty years ago, so a number that large is Unix time."""
+    if re.match("[0-9]{4}-", text):
+        return datetime.fromisoformat(text.upper())
+    seconds = _duration(text.lower().removesuffix("ago"))
+    return seconds if seconds >= 1e9 and re.fullmatch(_NUMBER, text) else timedelta(0, seconds)
+
+
 def _exactly(amount: float, units: Mapping[str, int | Decimal], space: str = "") -> str:
     """The amount in the largest unit that divides it, so that it reads back as the same value."""
     exact = Decimal(str(amount))
-    unit = max((unit for unit in units if exact % units[unit] == 0), key=lambda unit: units[unit])
-    return f"{exact // units[unit]}{space}{unit}"
+    whole = (unit for unit in units if exact % units[unit] == 0)
+    unit = max(whole, key=lambda unit: units[unit], default=next(iter(units)))
+    return f"{(exact / units[unit]).normalize():f}{space}{unit}"
 
 
 def _text(text: str) -> str:
@@ -176,6 +186,7 @@ DURATION = ValueType(
     keyword_suffix="_seconds",
     unquoted=(int, float),
 )
+MOMENT = ValueType("WHEN", "a time such as 2026-01-31T12:00Z, or how long ago, such as 1h", _moment)
 PORT = ValueType("PORT", "a port from 0 to 65535", click.IntRange(0, 65535))
 SWITCH = ValueType("", "true or false", lambda text: click.BOOL(_text(text)), unquoted=(int, bool))
 TEXT = ValueType("TEXT", "text that is not empty", _text)
