@@ -13,8 +13,9 @@ A request passes through these files, in order:
                     streams.py finds the stream that is named
     replies.py      writes the result, as one of the types in schemas.py, or the error
 
-settings.py has the options, and claim_tokens.py spells a claim's token for a URL. What is known of
-each sender, and of which headers may be stored, is in `reservoir/senders/`.
+settings.py has the options, denials.py counts each 401 and 403, and claim_tokens.py spells a
+claim's token for a URL. What is known of each sender, and of which headers may be stored, is in
+`reservoir/senders/`.
 """
 
 from reservoir.http.app import create_app

@@ -31,14 +31,15 @@ def create_app(
     registry.register(ReservoirCollector(buffer))
     gate = Gate(settings)
     registry.register(gate.collector("reservoir"))
+    doors = DoorRoutes(buffer, gate)
     api = [
         *IngestRoutes(buffer, gate.settings).routes(),
         *ConsumeRoutes(buffer, gate).routes(),
         *EventRoutes(buffer, gate).routes(),
         *SteerRoutes(buffer, gate).routes(),
         *OperateRoutes(buffer, registry).routes(),
+        doors.listing(),
     ]
-    doors = DoorRoutes(buffer, gate)
     app = gate.app([*api, openapi.route(api), *doors.routes(), *dashboard.routes()])
     app.on_startup.append(doors.make_streams)
     return app

@@ -14,7 +14,8 @@ from aiohttp.typedefs import Handler
 from prometheus_client.registry import Collector
 
 from reservoir.http.body import BodyLimit, BodyReader
-from reservoir.http.guard import DenialCollector, Denied, Guard, Role
+from reservoir.http.denials import DenialCollector, Denials, Denied
+from reservoir.http.guard import Guard, Role
 from reservoir.http.replies import problem_reply
 from reservoir.http.settings import HttpSettings
 from reservoir.model.errors import InvalidRequest, ReservoirClosed, ReservoirError
@@ -58,6 +59,8 @@ class Gate:
         self.settings = settings = settings or HttpSettings()
         self.closing = False
         self._guard = Guard(settings)
+        self._denials = Denials()
+        self._denials.watch(settings.doors)
         self._roles: set[Role] = set()
         self._uploads = BodyReader(settings.max_in_flight_bytes, settings.read_timeout_seconds)
         self._small = BodyReader(_SMALL_BODIES_IN_FLIGHT_BYTES, settings.read_timeout_seconds)
@@ -85,7 +88,7 @@ class Gate:
 
     def collector(self, prefix: str) -> Collector:
         """For a Prometheus registry: `PREFIX_http_denied_total` by cause, and the doors' own."""
-        return DenialCollector(self._guard, prefix)
+        return DenialCollector(self._denials, prefix)
 
     def _guarded(self, route: Route) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:
@@ -107,7 +110,7 @@ class Gate:
                     route._refused(request, error)
                 if isinstance(error, Denied):
                     # Log the route's path: the request's is a stranger's text and may hold a token.
-                    self._guard.report(error, f"{route.method} {route.path}", request.remote)
+                    self._denials.report(error, f"{route.method} {route.path}", request.remote)
                 return _refusal(request, error)
             finally:
                 if body is not None:

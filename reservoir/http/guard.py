@@ -1,46 +1,23 @@
-"""Decides who may use a route: by bearer token, by signature, or by being a local program.
-
-Denied requests are counted and logged, so that a wrong secret does not go unnoticed.
-"""
+"""Decides who may use a route: by bearer token, by signature, or by being a local program."""
 
 import ipaddress
-import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Literal, get_args
 
 from aiohttp import HttpVersion11, web
-from prometheus_client.core import CounterMetricFamily, Metric
-from prometheus_client.registry import Collector
 
+from reservoir.http.denials import Cause, Denied
 from reservoir.http.settings import HttpSettings
-from reservoir.model.errors import ReservoirError
 from reservoir.senders.header_rules import FROM_A_PROXY
 from reservoir.senders.signatures import GitHub, Scheme, Standard, is_among
-from reservoir.throttle import Throttle
-
-log = logging.getLogger("reservoir.http")
 
 Role = Literal["ingest", "consume", "operate"]
-Cause = Literal["no_credentials", "wrong_token", "wrong_signature", "role", "proxy", "web_page"]
-_AT_A_DOOR: tuple[Cause, ...] = ("no_credentials", "wrong_token", "wrong_signature", "web_page")
-
-
-class Denied(ReservoirError):
-    """A 401 or a 403. The detail is logged, so it must never quote a token or a signature."""
-
-    def __init__(self, cause: Cause, detail: str, door: str | None = None) -> None:
-        is_stranger = cause in ("no_credentials", "wrong_token", "wrong_signature")
-        super().__init__("unauthorized" if is_stranger else "forbidden", detail, stream=door)
-        self.cause = cause
 
 
 class Guard:
     def __init__(self, settings: HttpSettings) -> None:
         access = settings.access
-        self.denials: dict[Cause, int] = dict.fromkeys(get_args(Cause), 0)
-        self.door_denials = {(name, cause): 0 for name in settings.doors for cause in _AT_A_DOOR}
-        self._throttle = Throttle(every_seconds=60)
         tokens = {role: getattr(access, f"{role}_token") for role in get_args(Role)}
         self._tokens: dict[Role, str] = {role: token for role, token in tokens.items() if token}
         self._verifiers = [
@@ -90,21 +67,6 @@ class Guard:
         cause: Cause = "role" if held else "wrong_token" if scheme else "no_credentials"
         raise Denied(cause, f"this route needs {need}")
 
-    def report(self, denied: Denied, route: str, client: str | None) -> None:
-        cause, door = denied.cause, denied.stream
-        self.denials[cause] += 1
-        count = self.denials[cause]
-        if door:
-            count = self.door_denials[door, cause] = self.door_denials[door, cause] + 1
-            route = f"at the door of {door}"
-        # Each cause and door is throttled by itself, so that a scanner cannot hide a wrong secret.
-        kind = denied.detail if door and cause == "wrong_signature" else cause  # stale, or wrong
-        if self._throttle.allows((door, kind)):
-            log.warning(
-                "denied %s from %s: %.300s (%s, %d so far; logged at most once a minute)",
-                *(route, client, denied.detail, cause, count),
-            )
-
     def refuse_web_pages(self, headers: Mapping[str, str], door: str | None = None) -> None:
         # A web page can point its own host name at this machine (DNS rebinding). Its requests are
         # then same-origin, and only the name in Host gives them away.
@@ -122,28 +84,6 @@ class Guard:
             raise Denied(
                 "web_page", f"Origin {origin!r} is another site, and this route has no token", door
             )
-
-
-class DenialCollector(Collector):
-    def __init__(self, guard: Guard, prefix: str) -> None:
-        self._guard = guard
-        self._prefix = prefix
-
-    def collect(self) -> Iterator[Metric]:
-        help = "Requests that this server answered with 401 or 403."
-        counter = CounterMetricFamily(f"{self._prefix}_http_denied", help, labels=["cause"])
-        for cause, count in self._guard.denials.items():
-            counter.add_metric([cause], count)
-        yield counter
-        help = "Requests that a door answered with 401 or 403."
-        name = f"{self._prefix}_stream_denied"
-        counter = CounterMetricFamily(name, help, labels=["stream", "cause"])
-        for labels, count in self._guard.door_denials.items():
-            counter.add_metric(labels, count)
-        if counter.samples:
-            yield counter
-
-    describe = collect
 
 
 def _refuse_proxies(request: web.Request) -> None:

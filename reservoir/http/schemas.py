@@ -9,6 +9,7 @@ from aiohttp import web
 from msgspec import UNSET, Meta, Struct, UnsetType
 from msgspec.structs import astuple
 
+from reservoir.http.denials import Cause
 from reservoir.http.json_bodies import wrong_encoding
 from reservoir.model.errors import InvalidRequest
 from reservoir.model.events import State
@@ -195,6 +196,19 @@ class StoredLimits(Struct):
     limits: Limits
     retention: Retention
     compression: Compression
+
+
+class DoorState(Struct):
+    """`denied` counts the 401s and 403s since this server started."""
+
+    sender: str
+    denied: dict[Cause, int]
+    last_denied_at: float | None
+    last_denial: str | None
+
+
+class Doors(Struct):
+    doors: dict[str, DoorState]
 
 
 class Health(Struct):

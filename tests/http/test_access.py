@@ -35,7 +35,7 @@ for routes in ROUTES.values():
     routes += [
         r.replace("/v1", "/v1/streams/default") for r in routes if "/v1" in r and "." not in r
     ]
-ROUTES["operate"] += ["GET /v1/search", "POST /v1/import"]
+ROUTES["operate"] += ["GET /v1/search", "GET /v1/doors", "POST /v1/import"]
 
 
 def bearer(role):
@@ -46,7 +46,8 @@ async def refusals(server, headers):
     """How each role's routes turn these headers away; None where they do not."""
     found = {}
     for role, routes in ROUTES.items():
-        replies = [await server.request(*route.split(), b"{}", headers) for route in routes]
+        asked = (route.format(seq=1).split() for route in routes)
+        replies = [await server.request(*each, b"{}", headers) for each in asked]
         (found[role],) = {r.status if r.status in (401, 403) else None for r in replies}
     return tuple(found.values())
 

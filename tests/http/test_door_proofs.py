@@ -178,6 +178,17 @@ async def test_beside_a_door_no_route_without_a_token_serves_a_proxy(door):
     assert (await server.append(b"x")).status == 202
 
 
+async def test_each_door_is_listed_with_what_it_has_denied_and_no_secret(serve):
+    server = await serve(HttpSettings(doors={"a": Stripe().door(), "b": Door(sender="none")}))
+    await server.post(*Stripe(OTHER_SECRET).event(1).to("a"))
+    reply = await server.get("/v1/doors")
+    a, b = reply.json["doors"].values()
+    assert (a["sender"], a["denied"]["wrong_signature"]) == ("stripe", 1)
+    assert "does not match" in a["last_denial"] and a["last_denied_at"] > 1e9
+    assert (set(b["denied"].values()), b["last_denied_at"], b["last_denial"]) == ({0}, None, None)
+    assert Stripe().secret.encode() not in reply.body
+
+
 async def test_a_refused_proof_or_url_is_logged_for_each_door_at_a_bounded_rate(serve, caplog):
     doors = {"a": Stripe().door(), "b": Stripe().door(), "c": Door(sender="token", secrets=[TOKEN])}
     server = await serve(HttpSettings(doors=doors))

@@ -11,9 +11,11 @@ from reservoir.api.async_queue import AsyncStream
 from reservoir.api.asynchronous import AsyncReservoir, engine_of
 from reservoir.engine.streams import declare
 from reservoir.http.body import BodyLimit
+from reservoir.http.denials import Denied
 from reservoir.http.gate import Gate, Route
-from reservoir.http.guard import Denied
+from reservoir.http.replies import json_reply
 from reservoir.http.routes import streams
+from reservoir.http.schemas import Doors, DoorState
 from reservoir.model.batches import Batch
 from reservoir.model.errors import InvalidRequest, ReservoirError
 from reservoir.model.streams import StreamChange
@@ -47,6 +49,7 @@ class DoorRoutes:
     def __init__(self, buffer: AsyncReservoir, gate: Gate) -> None:
         self.buffer = buffer
         self._guard, settings = gate._guard, gate.settings
+        self._denials = gate._denials
         self._throttle = Throttle(every_seconds=60)
         self._doors = {
             name: Reception(door, settings.keep_headers) for name, door in settings.doors.items()
@@ -55,6 +58,16 @@ class DoorRoutes:
     def routes(self) -> list[Route]:
         route = partial(_DoorRoute, path=_PATH, handler=self._receive, role=None, doors=self)
         return [route("POST"), route("PUT")]
+
+    def listing(self) -> Route:
+        return Route("GET", "/v1/doors", self._list, role="operate")
+
+    async def _list(self, request: web.Request, body: bytes) -> web.Response:
+        doors = {}
+        for name, reception in self._doors.items():
+            sender, denied = reception.door.sender, self._denials.doors[name]
+            doors[name] = DoorState(sender, denied.counts, denied.last_at, denied.last_detail)
+        return json_reply(Doors(doors))
 
     async def make_streams(self, _: web.Application) -> None:
         engine = engine_of(self.buffer)

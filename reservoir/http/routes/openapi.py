@@ -88,6 +88,7 @@ _OPERATIONS = {
     f"GET {streams.PREFIX}/capacity": _Operation(
         "capacityOfStream", "One stream's limits, usage and posture.", None, StreamSnapshot, (404,)
     ),
+    "GET /v1/doors": _Operation("doors", "Each door, and what it has denied.", None, m.Doors),
     "GET /metrics": _Operation("metrics", "The same figures, for Prometheus.", None, "text/plain"),
     "GET /healthz": _Operation("health", "Route consumers by this.", None, m.Health),
     "GET /readyz": _Operation(
