@@ -121,7 +121,7 @@ def _removed_until(search: Search, wanted_from: dict[str, float], view: View) ->
     if search.since is None and search.until is None:
         return 0
     chosen = (s for s in view.books.streams.values() if search.stream in (None, s.name))
-    missed = (s for s in chosen if s.removed_until > wanted_from.get(s.name, search.since or 0))
+    missed = (s for s in chosen if s.removed_until >= wanted_from.get(s.name, search.since or 0))
     return max((stream.removed_until for stream in missed), default=0)
 
 

@@ -9,6 +9,10 @@ _COUNTED_IN = {
     "delivered": ("delivered",),
     "dead_letter": ("dead_letter",),
 }
+_LASTING = (
+    *("name", "copy_of", "limits", "key_rows", "total_accepted", "total_acknowledged"),
+    *("ingress_paused_at", "delivery_paused_at"),
+)
 
 
 def recounted(buffer):
@@ -76,8 +80,7 @@ def all_in(buffer):
     """The events, and also the streams, with their settings and their lasting totals."""
     streams = buffer.snapshot().streams.values()
     return events_in(buffer), [
-        (s.name, s.copy_of, s.limits, s.key_rows, s.total_accepted, s.total_acknowledged)
-        for s in streams
+        {name: getattr(stream, name) for name in _LASTING} for stream in streams
     ]
 
 

@@ -51,6 +51,7 @@ class Model(Room):
         before = deepcopy(self.streams)
         places = {stream.place for stream in self.streams.values()}
         new = Stream(name, next(place for place in count() if place not in places))
+        new.paused = set(self.paused)
         stream = self.streams.setdefault(name, new)
         stream.own |= own
         stream.copy_of = None if copy_of == "off" else copy_of or stream.copy_of
@@ -93,12 +94,36 @@ class Model(Room):
         stored = [self._store(member, bodies, sizes, key) for member in family]
         return [(seq, False) for seq in stored[0]]
 
+    def pause(self, flow, name, is_paused):
+        if name and name not in self.streams:
+            return Refusal("not_found")
+        if name and flow == "ingress" and self.streams[name].copy_of:
+            return Refusal("invalid_request")
+        for each in [self.streams[name]] if name else [self, *self.streams.values()]:
+            (each.paused.add if is_paused else each.paused.discard)(flow)
+        return None
+
+    def replay(self, name, seq):
+        """Into its own stream alone. Its key is remembered once more, so that it can be found."""
+        row = (stream := self.streams[name]).rows[seq]
+        if row.state != "delivered":
+            return 0
+        if self.too_large(self.family(stream), [row.size]):
+            return Refusal("event_too_large")
+        self.unlatch([stream])
+        if refusal := self.refusal([stream], 1, row.size, heeds_pause=False):
+            return refusal
+        has_key = row.size > len(row.body)
+        return len(self._store(stream, [row.body], [row.size], has_key and f"#{self.next_seq}"))
+
     def may_forget(self, name, key):
         known = name in self.streams and self.streams[name].keys.get(key)
         return known and known.may_be_gone
 
     def claim(self, name, claim, limit, lease_seconds, ordered, after):
-        self._release_due(stream := self.streams[name])
+        if "delivery" in (stream := self.streams[name]).paused:
+            return []
+        self._release_due(stream)
         taken = []
         for seq, row in stream.rows.items():
             if row.state not in UNSETTLED or seq <= after:

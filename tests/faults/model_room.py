@@ -29,6 +29,7 @@ class Stream:
     latch: str | None = None
     accepted: int = 0
     acknowledged: int = 0
+    paused: set = field(default_factory=set)
 
     def holds(self, figure):
         if figure == "key_rows":
@@ -43,6 +44,7 @@ class Stream:
 class Room:
     settings: dict  # the file's
     streams: dict[str, Stream] = field(default_factory=lambda: {"default": Stream("default")})
+    paused: set = field(default_factory=set)  # what a stream that is made now begins with
 
     def setting(self, stream, name):
         return stream.own.get(name, self.settings[name])
@@ -71,7 +73,9 @@ class Room:
         assured = min(self.floor(stream, figure), _own(stream, figure))
         return stream.holds(figure) > max(self.room(stream, figure), assured)
 
-    def refusal(self, family, rows, size):
+    def refusal(self, family, rows, size, heeds_pause=True):
+        if heeds_pause and "ingress" in family[0].paused:
+            return Refusal("paused", family[0].name)
         if over := self.over_quota(family, rows, size):
             return over
         for stream in family:

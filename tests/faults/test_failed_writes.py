@@ -90,6 +90,19 @@ def drop_a_stream(buffer, claimed):
     buffer.drop_stream("audit", discard=True)
 
 
+def replay(buffer, claimed):
+    buffer.replay()
+
+
+def import_events(buffer, claimed):
+    lines = buffer.export_events(seqs=[1, 3, 9])
+    buffer.import_events([line.replace(b'"id": "', b'"id": "another.') for line in lines])
+
+
+def pause(buffer, claimed):
+    buffer.pause("ingress")
+
+
 ALONE = [append, append_many, claim, ack, retry, dead_letter, redrive, purge, transaction]
 AMONG_STREAMS = [
     append_with_a_copy,
@@ -99,6 +112,9 @@ AMONG_STREAMS = [
     make_a_stream,
     detach_a_copy,
     drop_a_stream,
+    replay,
+    import_events,
+    pause,
 ]
 
 

@@ -218,6 +218,25 @@ class Machine(RuleBasedStateMachine):
             lambda model: getattr(model, how)(name, seqs),
         )
 
+    @rule(handle=handles, flow=st.sampled_from(["ingress", "delivery"]), random=some)
+    def pause_or_resume(self, handle, flow, random):
+        name, is_paused = random.choice([None, None, *NAMES]), random.random() < 0.4
+        buffer = self.twins.buffers[handle]
+        self.twins.compare(
+            lambda: (buffer.pause if is_paused else buffer.resume)(flow, stream=name),
+            lambda model: model.pause(flow, name, is_paused),
+        )
+
+    @precondition(lambda self: self.streams_with("delivered"))
+    @rule(handle=handles, random=some)
+    def replay(self, handle, random):
+        stream = random.choice(self.streams_with("delivered"))
+        seq = random.choice(list(stream.rows))
+        self.twins.compare(
+            lambda: self.twins.buffers[handle].replay(seqs=[seq]).count,
+            lambda model: model.replay(stream.name, seq),
+        )
+
     @rule(handle=handles)
     def maintain(self, handle):
         self.twins.maintain(buffer := self.twins.buffers[handle])
@@ -257,6 +276,7 @@ class Machine(RuleBasedStateMachine):
         twins.open(unlimited)
         twins.clock.advance(60)
         buffer = twins.buffers[0]
+        buffer.resume("ingress"), buffer.resume("delivery")
         for name, stream in twins.model.streams.items():
             queue = buffer.stream(name, **as_options(unlimited))
             queue.redrive(all=True)
