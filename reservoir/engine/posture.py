@@ -58,14 +58,25 @@ class Posture:
         books, peers = view.books, self._store.peers
         family = books.family(books.stream(stream.terms.own.copy_of or stream.name))
         admission.relatch_disk(view.settings.limits, view.ledger, available)
-        rows, size = peers.refused(family[0].number, view.now) or (1, 1)
         return (
             self.damage()
-            or admission.refusal(family, view.ledger, available, rows, max(size, 1))
+            or admission.refusal(family, view.ledger, available, *self._wanted(view, stream))
             or self.failure
             # A read-only handle has no writes of its own, so it asks those that do write.
             or (peers.failure(view.now) if self._store.read_only else None)
         )
+
+    def drain_to(self, view: View, stream: Usage, refusal: ReservoirError | None) -> dict[str, int]:
+        if refusal is None or refusal.stream is None:
+            return {}
+        full = view.books.stream(refusal.stream)
+        return admission.drain_to(full, refusal, *self._wanted(view, stream))
+
+    def _wanted(self, view: View, stream: Usage) -> tuple[int, int]:
+        """The rows and bytes that must fit: a request's that was just refused, or the fewest."""
+        original = view.books.stream(stream.terms.own.copy_of or stream.name)
+        rows, size = self._store.peers.refused(original.number, view.now) or (1, 1)
+        return rows, max(size, 1)
 
     def failed(self, error: StorageFailed) -> None:
         """Storage has failed in a way that keeps producers out."""

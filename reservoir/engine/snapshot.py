@@ -78,6 +78,7 @@ def take_stream(
         admitting=refusal is None,
         limiting=refusal.reason if refusal else None,
         limiting_stream=refusal.stream if refusal else None,
+        drain_to=posture.drain_to(view, stream, refusal),
         action=refusal.action if refusal else None,
         detail=refusal.detail if refusal else None,
         limiting_since=terms.ingress_paused_at or noticed_at,

@@ -203,6 +203,20 @@ def latch(stream: Usage, reason: str) -> None:
         stream.set_latch(reason)
 
 
+def drain_to(stream: Usage, refusal: ReservoirError, rows: int, size: int) -> dict[str, int]:
+    """Which figure of the stream that a refusal names must fall, and how far, to admit so much."""
+    figure, limit = refusal.reason, refusal.limit or 0
+    if figure == "dead_letters":
+        caps = {name: stream.cap(name) for name in ("dead_letter_rows", "dead_letter_bytes")}
+        return {n: cap for n, cap in caps.items() if cap is not None and getattr(stream, n) > cap}
+    if figure not in _UNITS:
+        return {}
+    level = limit - (rows if figure == "pending_rows" else size)
+    if stream.quota_latch == figure:
+        level = min(level, int(_latch_level(stream, stream.quota(figure) or 0)))
+    return {figure: level} if level >= 0 else {}
+
+
 def disk_is_full(available: int | None) -> bool:
     return available is not None and available < MARGIN_BYTES
 
@@ -237,7 +251,11 @@ def _holds_latch(stream: Usage, figure: str) -> bool:
     limit, ratio = stream.quota(figure), stream.terms.limits.resume_ratio
     if limit is None or ratio == 1:
         return False
-    return bool(getattr(stream, figure) > round(max(limit, 0) * ratio, 6))
+    return bool(getattr(stream, figure) > _latch_level(stream, limit))
+
+
+def _latch_level(stream: Usage, limit: int) -> float:
+    return round(max(limit, 0) * stream.terms.limits.resume_ratio, 6)
 
 
 def _latched(stream: Usage) -> CapacityRefused | None:

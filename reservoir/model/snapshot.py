@@ -1,6 +1,6 @@
 """What a reservoir reports about itself."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import msgspec
@@ -88,6 +88,8 @@ class StreamSnapshot(Figures):
     # By all processes, since the stream was made or the file was migrated.
     total_accepted: int
     total_acknowledged: int
+    # Admission reopens once these figures of `limiting_stream` are down to these levels.
+    drain_to: dict[str, int] = field(default_factory=dict)
     delivery: Delivery | None = None  # None unless a forwarder runs on this handle
 
 

@@ -250,3 +250,31 @@ def test_a_resume_mark_below_the_reserve_is_refused_before_any_file_exists(opene
     with pytest.raises(InvalidRequest, match="resume_bytes"):
         opened(reserve_bytes=10, resume_bytes=9)
     assert list(path.parent.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("limits", "drain_to"),
+    [
+        ({"max_pending_rows": 10}, {"pending_rows": 8}),
+        ({"max_pending_rows": 10, "resume_ratio": 0.55}, {"pending_rows": 5}),
+        ({"max_pending_bytes": 10, "resume_ratio": 0.9}, {"pending_bytes": 8}),
+    ],
+)
+def test_admission_reopens_exactly_where_the_snapshot_says(opened, limits, drain_to):
+    buffer = opened(**limits)
+    buffer.append_many([b"x"] * 10)
+    with pytest.raises(CapacityRefused):
+        buffer.append_many([b"x"] * 2)
+    for _ in range(10 - min(drain_to.values())):
+        now = buffer.snapshot().streams["default"]
+        assert (now.admitting, now.drain_to) == (False, drain_to)
+        buffer.ack(buffer.claim(1))
+    now = buffer.snapshot().streams["default"]
+    assert (now.admitting, now.drain_to) == (True, {})
+
+
+def test_the_snapshot_says_how_far_dead_letters_must_fall(opened):
+    buffer = opened(max_dead_letter_bytes=3)
+    buffer.append(b"four")
+    buffer.dead_letter(buffer.claim(1))
+    assert buffer.snapshot().streams["default"].drain_to == {"dead_letter_bytes": 3}
