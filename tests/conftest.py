@@ -1,4 +1,7 @@
+import logging
 import signal
+import sys
+import threading
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -15,6 +18,16 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # Hypothesis also draws the constants of whichever modules are imported by then, so one seed would
 # give other histories in each run. It has no setting for that.
 providers._get_local_constants = lambda: providers._local_constants
+
+
+@pytest.fixture(autouse=True)
+def _undo_what_serve_does_to_its_process():
+    """Some tests run it in this one, as far as its first error."""
+    hooks = sys.excepthook, sys.unraisablehook, threading.excepthook
+    yield
+    sys.excepthook, sys.unraisablehook, threading.excepthook = hooks
+    logging.captureWarnings(False)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
 
 
 @pytest.fixture

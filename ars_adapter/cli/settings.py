@@ -10,8 +10,9 @@ from ars_adapter.server.settings import ServerSettings
 from reservoir.cli.kit import values
 from reservoir.cli.kit.environment import read_environment
 from reservoir.cli.kit.flags import SettingsCommand
-from reservoir.cli.kit.sections import Given, Section, Setting
-from reservoir.cli.kit.values import COUNT, DURATION, NAME, NAMES, PATH, SECRET, SIZE, ValueType
+from reservoir.cli.kit.logs import LogSection
+from reservoir.cli.kit.sections import Given, Section, Setting, secret
+from reservoir.cli.kit.values import COUNT, DURATION, NAME, NAMES, PATH, SIZE, ValueType
 
 # White space around a location is part of its name: an account may already be stored there.
 _FOLDER = ValueType("DIR", "a path", lambda text: PATH.read(text).absolute(), strips=False)
@@ -54,11 +55,12 @@ class KeepAliveSection(Section):
 
 
 class ArsAccessSection(Section):
-    title = "Access (other users can read flags: put secrets in the environment)"
+    title = "Access (other users can read flags: put secrets in files or the environment)"
     target = "reservoir.http:Access"
 
-    operate_token = Setting(SECRET, "The bearer token for every tool.")
-    consume_token = Setting(SECRET, "The bearer token for reading tools and /metrics.")
+    operate_token = secret("The bearer token for every tool.")
+    consume_token = secret("The bearer token for reading tools and /metrics.")
+    scrape_token = secret("The bearer token for /metrics alone.")
     allowed_hosts = Setting(_HOSTS, "Host names under which routes without a token answer.")
     allow_unprotected = Setting(values.SWITCH, "Listen beyond loopback without tokens.")
 
@@ -112,6 +114,7 @@ ALARM_SECTIONS = (ResidentSection, StoreSection, OutboxSection)
 class ArsCliSettings(
     LocationSection,
     AccountSection,
+    LogSection,
     ArsListenSection,
     KeepAliveSection,
     ArsAccessSection,

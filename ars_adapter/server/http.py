@@ -35,7 +35,8 @@ def create_app(
 ) -> web.Application:
     """An application for `reservoir.http.listen`.
 
-    Writes need the operate token. The consume token may read, and scrape the metrics.
+    Writes need the operate token. The consume token may read, and like the scrape token it may
+    scrape the metrics.
     """
     max_request_bytes = max(
         _REQUEST_BYTES_PER_BODY_BYTE * accounts.settings.store.max_body_bytes, _MIN_REQUEST_BYTES
@@ -63,7 +64,7 @@ def create_app(
             *tools,
             Route("POST", _TOOLS_PATH + "{tool}", api.no_such_tool, role="consume"),
             Route("GET", "/v1/tools", api.tools, role="consume"),
-            Route("GET", "/metrics", api.metrics, role="consume"),
+            Route("GET", "/metrics", api.metrics, role="consume", scrapable=True),
             Route("GET", "/healthz", api.health, role=None),
         ]
     )

@@ -1,9 +1,14 @@
-"""Runs the HTTP server and the forwarder on one reservoir, and stops them together."""
+"""Runs the HTTP server and the forwarders on one reservoir, reloads them, and stops them together.
+
+A reload is all or nothing. It reads and checks everything, then stores the limits and streams in
+one commit, which may still fail, and only then changes the server, in steps that cannot.
+"""
 
 import asyncio
 import logging
 from collections.abc import Coroutine
 from contextlib import AbstractAsyncContextManager
+from functools import partial
 from typing import Any, NoReturn, get_args
 
 import uvloop
@@ -12,13 +17,16 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 
 from reservoir import AsyncReservoir, ReservoirClosed
 from reservoir.cli.kit.exits import CommandFailed
+from reservoir.cli.kit.logs import log_to_stderr
+from reservoir.cli.kit.reloading import Reloader, read_aside
 from reservoir.cli.kit.stopping import StopRequest
-from reservoir.cli.kit.terminal import counted, log_to_stderr
+from reservoir.cli.kit.terminal import counted
 from reservoir.cli.served_streams import ServedStreams
-from reservoir.cli.settings import AccessSection, CliSettings, HttpSection
-from reservoir.forward import ForwarderCollector
-from reservoir.http import Gate, HttpSettings, Route, create_app, listen
+from reservoir.cli.server_plan import Plan
+from reservoir.cli.settings import CliSettings
+from reservoir.http import Gate, Route, create_app
 from reservoir.http.guard import Role
+from reservoir.http.listening import Listener, serving
 
 log = logging.getLogger("reservoir.serve")
 
@@ -26,18 +34,16 @@ STOP_SECONDS = 9.5
 
 
 def run(settings: CliSettings) -> None:
-    uvloop.run(_serve(settings))
-
-
-async def _serve(settings: CliSettings) -> None:
     # Settings are checked before the file is opened, so that a mistake leaves the file untouched.
-    streams = ServedStreams(settings)
-    http = settings.build(HttpSection, access=settings.build(AccessSection), doors=streams.doors)
-    path, stored = settings.path(), settings.ingress_keywords()
-    await _try_listening(settings, http)
+    uvloop.run(_serve(Plan(settings)))
 
-    log_to_stderr("reservoir")
-    stop = StopRequest(STOP_SECONDS)
+
+async def _serve(plan: Plan) -> None:
+    settings = plan.settings
+    await _try_listening(plan)
+
+    log_to_stderr(settings.log_format, "reservoir")
+    stop, reloader = StopRequest(STOP_SECONDS), Reloader("reservoir")
     tasks: dict[asyncio.Task[None], str] = {}
 
     def start(work: Coroutine[Any, Any, None], what: str) -> asyncio.Task[None]:
@@ -46,26 +52,28 @@ async def _serve(settings: CliSettings) -> None:
         task.add_done_callback(lambda _: stop.ask(f"{what} has ended"))
         return task
 
-    async with await AsyncReservoir.open(path, **stored) as buffer:
-        await streams.declare(buffer)
+    async with await AsyncReservoir.open(plan.path, **settings.ingress_keywords()) as buffer:
+        streams = ServedStreams(buffer, plan)
+        await streams.store(plan)
         registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        if forwarders := streams.forwarders(buffer):
-            registry.register(ForwarderCollector(*forwarders))
+        registry.register(streams.fleet)
+        registry.register(reloader)
         pending = counted((await buffer.snapshot()).pending_rows, "event")
 
-        async with _listen(settings, create_app(buffer, http, registry=registry)) as url:
-            log.info("opened %s with %s pending; durability %s", path, pending, settings.durability)
-            log.info("listening on %s", url)
-            streams.announce_doors(url)
-            tending = start(streams.tend(buffer), "the care of the streams")
-            for forwarder in forwarders:
-                start(forwarder.run(), "the forwarder")
+        async with _serving(settings, create_app(buffer, plan.http, registry=registry)) as listener:
+            opened = "opened %s with %s pending; durability %s"
+            log.info(opened, plan.path, pending, settings.durability)
+            log.info("listening on %s", listener.url)
+            streams.serve(listener.url)
+            start(streams.fleet.wait(), "the forwarder")
+            tending = start(streams.tend(), "the care of the streams")
+            reloading = start(reloader.run(partial(_reload, listener, streams)), "reloading")
             await stop.asked.wait()
             # The forwarders and the server stop together: each may need most of the deadline.
+            reloading.cancel()
             tending.cancel()
-            for forwarder in forwarders:
-                forwarder.stop()
+            streams.fleet.stop()
         await asyncio.wait(tasks)
 
     for task, what in tasks.items():
@@ -74,12 +82,20 @@ async def _serve(settings: CliSettings) -> None:
     log.info("stopped")
 
 
-def _listen(settings: CliSettings, app: web.Application) -> AbstractAsyncContextManager[str]:
-    cert, key = settings.tls_cert, settings.tls_key
-    return listen(app, host=settings.host, port=settings.port, tls_cert=cert, tls_key=key)
+async def _reload(listener: Listener, streams: ServedStreams) -> None:
+    plan = await read_aside(streams.plan.reread)
+    tls = plan.settings.tls_cert, plan.settings.tls_key
+    switch_over = await read_aside(partial(listener.prepare, plan.http, *tls))
+    await streams.store(plan)
+    switch_over()
+    streams.serve(listener.url)
 
 
-async def _try_listening(settings: CliSettings, http: HttpSettings) -> None:
+def _serving(settings: CliSettings, app: web.Application) -> AbstractAsyncContextManager[Listener]:
+    return serving(app, settings.host, settings.port, settings.tls_cert, settings.tls_key)
+
+
+async def _try_listening(plan: Plan) -> None:
     """Listens for a moment, to find a port in use or a bad certificate before the file is opened.
 
     Otherwise a second `serve` would change the first one's limits, and only then fail.
@@ -89,5 +105,9 @@ async def _try_listening(settings: CliSettings, http: HttpSettings) -> None:
         raise ReservoirClosed("the server is starting")
 
     routes = [Route("GET", f"/{role}", not_yet, role=role) for role in get_args(Role)]
-    async with _listen(settings, Gate(http).app(routes)):
-        pass
+    logging.disable()  # the real start gives the same warnings
+    try:
+        async with _serving(plan.settings, Gate(plan.http).app(routes)):
+            pass
+    finally:
+        logging.disable(logging.NOTSET)

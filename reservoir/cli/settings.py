@@ -1,6 +1,6 @@
 """Every setting of `reservoir`: `max_keys` is also --max-keys and RESERVOIR_MAX_KEYS."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,9 +9,9 @@ import click
 
 from reservoir import Reservoir
 from reservoir.cli.kit import values
-from reservoir.cli.kit.sections import Given, Section, Setting
-from reservoir.cli.kit.values import COUNT, DURATION, NAME, NAMES, PATH, SECRET, SIZE, SWITCH, URL
-from reservoir.cli.small_files import read_secrets
+from reservoir.cli.kit.logs import LogSection
+from reservoir.cli.kit.sections import Given, Section, Setting, secret
+from reservoir.cli.kit.values import COUNT, DURATION, NAME, NAMES, PATH, SIZE, SWITCH, URL
 from reservoir.model.errors import InvalidRequest
 from reservoir.model.streams import DEFAULT, DETACHED, StreamChange, checked_name
 from reservoir.senders.door import ALGORITHMS, Door
@@ -97,12 +97,13 @@ class ListenSection(Section):
 
 
 class AccessSection(Section):
-    title = "Access (other users can read flags: put secrets in the environment or the file)"
+    title = "Access (other users can read flags: put secrets in files or the environment)"
     target = "reservoir.http:Access"
 
-    ingest_token = Setting(SECRET, "The bearer token for posting events.")
-    consume_token = Setting(SECRET, "The bearer token for claiming and settling.")
-    operate_token = Setting(SECRET, "The bearer token for every route.")
+    ingest_token = secret("The bearer token for posting events.")
+    consume_token = secret("The bearer token for claiming and settling.")
+    operate_token = secret("The bearer token for every route.")
+    scrape_token = secret("The bearer token for /metrics alone.")
     allowed_hosts = Setting(NAMES, "Host names under which routes without a token answer.")
     allow_unprotected = Setting(SWITCH, "Serve other hosts and proxies without tokens.")
 
@@ -111,8 +112,8 @@ class HttpSection(Section):
     title = "Requests"
     target = "reservoir.http:HttpSettings"
 
-    github_secret = Setting(SECRET, "Admit events that GitHub signed with this.")
-    webhook_secret = Setting(SECRET, "Admit Standard Webhooks signed with this.")
+    github_secret = secret("Admit events that GitHub signed with this.")
+    webhook_secret = secret("Admit Standard Webhooks signed with this.")
     keep_headers = Setting(NAMES, "Request headers to store; * is a wildcard.")
     key_header = Setting(NAME, "The header that holds the idempotency key.")
     max_batch_bytes = Setting(SIZE, "One batch's size.")
@@ -125,7 +126,7 @@ class HttpSection(Section):
 class DownstreamSection(Section):
     title = "Forwarding"
 
-    forward_to = Setting(URL.or_off(), "Deliver to http(s)://... or nats://host:port/subject.")
+    forward_to = secret("Deliver to http(s)://... or nats://host:port/subject.", URL.or_off())
 
 
 class ForwardSection(Section):
@@ -160,13 +161,13 @@ class HttpSinkSection(Section):
     target = "reservoir.forward:HttpSink"
     prefix = "forward_"
 
-    forward_headers = Setting(values.HEADERS, "A header to add to each request; repeat for more.")
-    forward_secret = Setting(SECRET, "Sign each request as a Standard Webhook.")
+    forward_headers = secret("A header to add to each request; repeat for more.", values.HEADERS)
+    forward_secret = secret("Sign each request as a Standard Webhook.")
     forward_batch_events = Setting(COUNT, "Above 1: send JSON events together, as JSON Lines.")
     forward_batch_bytes = Setting(SIZE, "One forwarded batch's size.")
     forward_reject_statuses = Setting(values.STATUSES, "Replies that dead-letter an event.")
-    forward_proxy = Setting(
-        URL.or_off(), "Send through this proxy: http(s)://user:password@host:port."
+    forward_proxy = secret(
+        "Send through this proxy: http(s)://user:password@host:port.", URL.or_off()
     )
 
 
@@ -174,13 +175,13 @@ class DoorSection(Section):
     target = "reservoir.http:Door"
 
     sender = Setting(values.choice(*SENDERS), "Take this sender's requests at /in/NAME.")
-    secrets = Setting(values.SECRETS, "Any one admits. The first signs on the way out.")
+    secrets = secret("Any one admits. The first signs on the way out.", values.SECRETS)
     paths = Setting(NAMES, "The paths below the door that are taken too.")
     key_header = Setting(NAME, "The header that holds the idempotency key.")
     key_field = Setting(NAME, "The form's field, or the dotted path in JSON, that holds it.")
     reply_status = Setting(COUNT, "The status that says accepted.")
     reply_body = Setting(values.VERBATIM, "The body of that reply.")
-    public_url = Setting(URL, "twilio: the door's URL, as Twilio calls it.")
+    public_url = secret("twilio: the door's URL, as Twilio calls it.", URL)
     token_header = Setting(NAME, "token: a further header that may hold it.")
     signature_header = Setting(NAME, "hmac: the header that holds the signature.")
     signature_algorithm = Setting(values.choice(*ALGORITHMS), "hmac: its hash.")
@@ -200,20 +201,15 @@ class StreamSettings(
     """What may stand under `[streams.NAME]`."""
 
     copy_of = Setting(STREAM, "Get every event that this other stream admits; off detaches.")
-    secrets_file = Setting(PATH, "A file with the door's secrets, one a line.")
 
     def door(self) -> Door | None:
-        named = self.named(DoorSection) + ["secrets_file"] * bool(self.secrets_file)
         if not self.sender:
-            if named:
+            if named := self.named(DoorSection):
                 raise click.UsageError(f"{named[0]} needs sender")
             return None
         if self.copy_of not in (None, DETACHED):
             raise click.UsageError("a copy gets its original's events, so it can have no sender")
-        if self.secrets and self.secrets_file:
-            raise click.UsageError("give secrets or secrets_file, but not both")
-        from_file = {"secrets": read_secrets(self.secrets_file)} if self.secrets_file else {}
-        door: Door = self.build(DoorSection, **from_file)
+        door: Door = self.build(DoorSection)
         return door
 
     def change(self) -> StreamChange:
@@ -235,6 +231,7 @@ def blaming(stream: str) -> Iterator[None]:
 
 class CliSettings(
     FileSection,
+    LogSection,
     ListenSection,
     DurabilitySection,
     LimitsSection,
@@ -247,6 +244,10 @@ class CliSettings(
     HttpSinkSection,
 ):
     """All sections in one flat namespace, so that every command can share one settings file."""
+
+    # `load_settings` sets these two.
+    reread: Callable[[], "CliSettings"]  # the same flags, and the file as it is now
+    blank_file: Path | None  # the settings file, if it has not even a comment in it
 
     def __init__(self, given: Mapping[str, Given], streams: Mapping[str, StreamSettings]) -> None:
         super().__init__(given)

@@ -6,6 +6,7 @@ an unset one, and never sees a misspelt name. Either would leave a server withou
 
 import tomllib
 from collections.abc import Collection, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,8 +16,8 @@ from click import UsageError
 from reservoir.cli.kit.environment import refuse_unknown, variables
 from reservoir.cli.kit.flags import SettingsCommand
 from reservoir.cli.kit.sections import Given, Section
+from reservoir.cli.kit.small_files import read_text
 from reservoir.cli.settings import STREAM, CliSettings, FileSection, StreamSettings
-from reservoir.cli.small_files import read_text
 from reservoir.model.streams import DEFAULT, FILE_ONLY
 
 MAX_CONFIG_BYTES = 1024 * 1024
@@ -49,7 +50,8 @@ def load_settings(flags: dict[str, Given], config: Path | None) -> CliSettings:
     found = variables(_PREFIX)
     if (named := found.pop("config", None)) and named.value and config is None:
         config = Path(str(named.value))
-    file = _from_file(config) if config else _Source({}, {})
+    text = read_text(config, MAX_CONFIG_BYTES, "a settings file") if config else ""
+    file = _from_file(text, config) if config else _Source({}, {})
     top: dict[str, Given] = {}
     streams: dict[str, dict[str, Given]] = {DEFAULT: {}}
     for source in (file, _from_environment(found, file.streams), _Source(flags, {})):
@@ -61,7 +63,10 @@ def load_settings(flags: dict[str, Given], config: Path | None) -> CliSettings:
             streams[DEFAULT][name] = source.top[name]
         for name, given in source.streams.items():
             streams.setdefault(name, {}).update(given)
-    return CliSettings(top, {name: StreamSettings(given) for name, given in streams.items()})
+    settings = CliSettings(top, {name: StreamSettings(given) for name, given in streams.items()})
+    settings.reread = partial(load_settings, flags, config)
+    settings.blank_file = None if text.strip() else config
+    return settings
 
 
 def _from_environment(found: dict[str, Given], in_file: Collection[str]) -> _Source:
@@ -94,8 +99,8 @@ def _as_in_file(name: str, in_file: Collection[str], variable: str) -> str:
     return alike[0]
 
 
-def _from_file(path: Path) -> _Source:
-    top = _settings_in(_read_toml(path), str(path))
+def _from_file(text: str, path: Path) -> _Source:
+    top = _settings_in(_parse_toml(text, path), str(path))
     tables = top.pop("streams", Given({}, "")).value
     for name, (value, _) in top.items():
         if isinstance(value, dict) and name not in CliSettings.declared():
@@ -152,9 +157,9 @@ def _refuse_unknown_in_stream(names: Collection[str], place: str) -> None:
     refuse_unknown(names, _OF_A_STREAM, place)
 
 
-def _read_toml(path: Path) -> dict[str, Any]:
+def _parse_toml(text: str, path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(read_text(path, MAX_CONFIG_BYTES, "a settings file"))
+        return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise UsageError(
             f'{path} is not valid TOML: {error}. Text needs quotes, as in "512MiB" or "off".'

@@ -2,32 +2,50 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import get_args
+from typing import Any, get_args
 
 from reservoir.engine.engine import Engine
-from reservoir.model.errors import InvalidRequest
-from reservoir.model.limits import Compression, Flow, Limits, Retention, check_types
+from reservoir.model.errors import InvalidRequest, ReservoirError
+from reservoir.model.limits import Compression, Flow, Limits, Retention, StoredSettings, check_types
 from reservoir.model.streams import StreamChange, checked_name
 from reservoir.storage.context import View, Write
 from reservoir.storage.ledger import streams
 from reservoir.storage.ledger.books import no_such_stream
 
 
-def declare(engine: Engine, changes: Mapping[str, StreamChange], *, create: bool = True) -> None:
-    """Make or change all of these streams, or none. If they are already so, nothing is written."""
+def declare(
+    engine: Engine,
+    changes: Mapping[str, StreamChange],
+    *,
+    create: bool = True,
+    file: Mapping[str, Any] | None = None,
+) -> None:
+    """Make or change all of these streams, or none. If they are already so, nothing is written.
 
-    def survey(view: View) -> tuple[list[str], list[str]]:
-        differing = list(streams.differing(view, changes))
-        return differing, [name for name in differing if name not in view.books.streams]
+    `file` has keywords of `set_limits`, for the same commit. If there is no room for a new stream,
+    they may be stored without it.
+    """
 
-    differing, new = engine.look(survey)
+    def changed_file(view: View) -> StoredSettings | None:
+        settings = view.settings.changed(**file) if file else view.settings
+        return None if settings == view.settings else settings
+
+    def survey(view: View) -> tuple[bool, list[str]]:
+        differing = streams.differing(view, changes)
+        new = [name for name in differing if name not in view.books.streams]
+        return bool(differing or changed_file(view)), new
+
+    def work(write: Write) -> ReservoirError | None:
+        if settings := changed_file(write):
+            streams.change_file(write, settings)
+        return streams.declare(write, changes)
+
+    differs, new = engine.look(survey)
     if new and (not create or engine.store.read_only):
         raise no_such_stream(new[0])
-    if differing:
-        # A limit can be changed on a full disk, but a new stream may not take its headroom.
-        work = partial(streams.declare, changes=changes)
-        if refusal := engine.commit_alone(work, draining=not new):
-            raise refusal
+    # A limit can be changed on a full disk, but a new stream may not take its headroom.
+    if differs and (refusal := engine.commit_alone(work, draining=not new)):
+        raise refusal
 
 
 def drop(engine: Engine, name: str, discard: bool) -> None:

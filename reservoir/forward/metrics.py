@@ -47,29 +47,31 @@ class ForwarderCollector(Collector):
         return self.collect()
 
     def collect(self) -> Iterator[Metric]:
-        yield from _families(_TOTALS, [], {(): self._reports})
-        buckets: Counter[str] = Counter()
-        for report in self._reports:
-            buckets.update(report.send_seconds.buckets())
-        yield HistogramMetricFamily(
-            _TOTALS + "send_duration_seconds",
-            _SEND_HELP,
-            buckets=list(buckets.items()),
-            sum_value=sum(report.send_seconds.sum for report in self._reports),
-        )
+        return figures_of(self._reports)
 
-        streams: defaultdict[tuple[str, ...], list[Report]] = defaultdict(list)
-        for report in self._reports:
-            streams[report.stream,].append(report)
-        yield from _families(_BY_STREAM, ["stream"], streams)
-        # No buckets here: they would double the number of a forwarder's series.
-        sends = SummaryMetricFamily(
-            _BY_STREAM + "send_duration_seconds", _SEND_HELP, labels=["stream"]
-        )
-        for values, reports in streams.items():
-            count = sum(report.send_seconds.buckets()["+Inf"] for report in reports)
-            sends.add_metric(values, count, sum(report.send_seconds.sum for report in reports))
-        yield sends
+
+def figures_of(reports: list[Report]) -> Iterator[Metric]:
+    yield from _families(_TOTALS, [], {(): reports})
+    buckets: Counter[str] = Counter()
+    for report in reports:
+        buckets.update(report.send_seconds.buckets())
+    yield HistogramMetricFamily(
+        _TOTALS + "send_duration_seconds",
+        _SEND_HELP,
+        buckets=list(buckets.items()),
+        sum_value=sum(report.send_seconds.sum for report in reports),
+    )
+
+    streams: defaultdict[tuple[str, ...], list[Report]] = defaultdict(list)
+    for report in reports:
+        streams[report.stream,].append(report)
+    yield from _families(_BY_STREAM, ["stream"], streams)
+    # No buckets here: they would double the number of a forwarder's series.
+    sends = SummaryMetricFamily(_BY_STREAM + "send_duration_seconds", _SEND_HELP, labels=["stream"])
+    for values, own in streams.items():
+        count = sum(report.send_seconds.buckets()["+Inf"] for report in own)
+        sends.add_metric(values, count, sum(report.send_seconds.sum for report in own))
+    yield sends
 
 
 def _families(

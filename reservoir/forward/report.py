@@ -40,6 +40,19 @@ class Report:
         self._failing_since: float | None = None
         self._delivered_at: float | None = None
 
+    def count_on_from(self, earlier: "Report") -> None:
+        """For a forwarder that replaces one that has stopped, so that no counter goes back."""
+        self.delivered, self.dead_lettered = earlier.delivered, earlier.dead_lettered
+        self.leases_lost, self.storage_failures = earlier.leases_lost, earlier.storage_failures
+        self.failures, self.send_seconds = earlier.failures, earlier.send_seconds
+        if self._sink_name == earlier._sink_name:
+            self._delivered_at = earlier._delivered_at
+
+    def retired(self) -> None:
+        """Its counters are still scraped, but no gauge may keep an alert firing."""
+        self.failures_in_a_row = 0
+        self.backing_off = self.blocked = False
+
     def delivery(self) -> Delivery:
         """Any thread may call this."""
         failure, since = self._last_failure, self._failing_since

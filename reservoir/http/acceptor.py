@@ -54,7 +54,7 @@ class Acceptor:
         self.crowded = False
         self._listeners = listeners
         self._server = server
-        self._tls = tls
+        self.tls = tls
         self._loop = asyncio.get_running_loop()
         self._max_connections = max_connections()
         self._sockets: dict[Connection, socket.socket] = {}
@@ -74,7 +74,7 @@ class Acceptor:
             self._loop.remove_reader(listener.fileno())
             listener.close()
         for connection in list(self._sockets):
-            if self._tls and connection.transport is None:
+            if self.tls and connection.transport is None:
                 self._hang_up(connection)
 
     async def wait_closed(self) -> None:
@@ -106,10 +106,10 @@ class Acceptor:
 
     async def _open(self, connection: Connection, client: socket.socket) -> None:
         connect = partial(self._loop.connect_accepted_socket, lambda: connection, client)
-        timeout_seconds = self.settings.read_timeout_seconds if self._tls else None
+        timeout_seconds = self.settings.read_timeout_seconds if self.tls else None
         try:
             client.setblocking(False)
-            await connect(ssl=self._tls, ssl_handshake_timeout=timeout_seconds)
+            await connect(ssl=self.tls, ssl_handshake_timeout=timeout_seconds)
         except OSError:
             # The client left, or failed its handshake.
             client.close()

@@ -33,7 +33,7 @@ def create_app(
     registry.register(gate.collector("reservoir"))
     doors = DoorRoutes(buffer, gate)
     api = [
-        *IngestRoutes(buffer, gate.settings).routes(),
+        *IngestRoutes(buffer, gate).routes(),
         *ConsumeRoutes(buffer, gate).routes(),
         *EventRoutes(buffer, gate).routes(),
         *SteerRoutes(buffer, gate).routes(),

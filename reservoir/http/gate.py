@@ -35,6 +35,7 @@ class Route:
     A route whose `role` is None is open to anyone. With `max_body_bytes`, its bodies count towards
     `max_in_flight_bytes`. Without it, a body may be 256 KiB and counts towards a separate cap, so
     that consumers and health checks are answered however many uploads there are.
+    The scrape token opens it too if it is `scrapable`.
     """
 
     method: str
@@ -43,6 +44,7 @@ class Route:
     _: KW_ONLY
     role: Role | None
     max_body_bytes: int | None = None
+    scrapable: bool = False
 
     async def _body_limit(self, request: web.Request) -> BodyLimit:
         """Called before any of the body is read, so it may also refuse the request."""
@@ -68,7 +70,7 @@ class Gate:
     def app(self, routes: Iterable[Route]) -> web.Application:
         app = web.Application()
         app[GATE] = self
-        app.on_startup.append(self._warn_of_open_routes)
+        app.on_startup.append(self._start)
         app.on_shutdown.append(self._close)
 
         by_path: dict[str, dict[str, Handler]] = {}
@@ -96,7 +98,8 @@ class Gate:
             try:
                 if self.closing:
                     raise ReservoirClosed("the server is shutting down")
-                verifier = self._guard.admit(route.role, request) if route.role else None
+                role = route.role
+                verifier = self._guard.admit(role, request, route.scrapable) if role else None
                 limit = await route._body_limit(request)
                 reader = self._small if limit is _SMALL_BODY else self._uploads
                 body = reader.read_if_arrived(request, limit)
@@ -118,7 +121,20 @@ class Gate:
 
         return handle
 
-    async def _warn_of_open_routes(self, _: web.Application) -> None:
+    def _switch_to(self, settings: HttpSettings, guard: Guard) -> None:
+        """New requests meet these tokens, secrets and doors. The bounds on requests stay."""
+        # With the last door gone, a proxy that was set up for it may well be there still.
+        if self._guard.local_only and not guard.local_only:
+            guard.local_only = True
+            log.warning("until a restart, routes without a token still serve only local programs")
+        self._denials.watch(settings.doors)
+        self.settings, self._guard = settings, guard
+        self._warn_of_open_routes()
+
+    async def _start(self, _: web.Application) -> None:
+        self._warn_of_open_routes()
+
+    def _warn_of_open_routes(self) -> None:
         if self._guard.local_only and self._open_roles():
             log.warning(
                 "ingest is protected, but stored events can be read without a token. Requests "
@@ -126,10 +142,11 @@ class Gate:
                 "set operate_token"
             )
 
-    def _open_roles(self) -> list[Role]:
-        """Those that anyone who can connect may use."""
-        local = {"ingest"} if self._guard.local_only else set()
-        return sorted(self._roles & self._guard.open_roles - local)
+    def _open_roles(self, guard: Guard | None = None) -> list[Role]:
+        """Those that anyone who can connect may use, now or under that guard."""
+        guard = guard or self._guard
+        local = {"ingest"} if guard.local_only else set()
+        return sorted(self._roles & guard.open_roles - local)
 
     async def _finish_uploads(self, timeout_seconds: float) -> None:
         """Refuses new requests, and gives bodies that are on their way time to arrive."""

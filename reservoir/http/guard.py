@@ -3,44 +3,46 @@
 import ipaddress
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Literal, get_args
+from typing import Literal
 
 from aiohttp import HttpVersion11, web
 
 from reservoir.http.denials import Cause, Denied
-from reservoir.http.settings import HttpSettings
+from reservoir.http.settings import TOKENS, HttpSettings
 from reservoir.senders.header_rules import FROM_A_PROXY
-from reservoir.senders.signatures import GitHub, Scheme, Standard, is_among
+from reservoir.senders.reception import Reception
+from reservoir.senders.signatures import GitHub, Scheme, Standard, is_among, one_or_more
 
 Role = Literal["ingest", "consume", "operate"]
 
 
 class Guard:
+    """Who may come in under one set of settings. A reload puts another in its place."""
+
     def __init__(self, settings: HttpSettings) -> None:
         access = settings.access
-        tokens = {role: getattr(access, f"{role}_token") for role in get_args(Role)}
-        self._tokens: dict[Role, str] = {role: token for role, token in tokens.items() if token}
-        self._verifiers = [
-            scheme([secret])
-            for scheme, secret in (
-                (GitHub, settings.github_secret),
-                (Standard, settings.webhook_secret),
-            )
-            if secret is not None
+        tokens = {kind: one_or_more(kind, getattr(access, f"{kind}_token")) for kind in TOKENS}
+        self._tokens = {kind: known for kind, known in tokens.items() if known}
+        secrets = {GitHub: settings.github_secret, Standard: settings.webhook_secret}
+        self._verifiers: list[Scheme] = [
+            scheme(one_or_more("secret", given)) for scheme, given in secrets.items() if given
         ]
+        kept = settings.keep_headers
+        self.doors = {name: Reception(door, kept) for name, door in settings.doors.items()}
         self._hosts = {"localhost", *(host.lower().rstrip(".") for host in access.allowed_hosts)}
 
         self.open_roles: set[Role] = set()
         if not (access.ingest_token or self._verifiers):
             self.open_roles.add("ingest")
-        # Both of these roles can read events, so a token for either one protects both.
-        if not (access.consume_token or access.operate_token):
+        # Both of these roles can read events, so a token for either one protects both. So does the
+        # scrape token, whose holder could otherwise do more by leaving it out.
+        if not (access.consume_token or access.operate_token or access.scrape_token):
             self.open_roles.update(("consume", "operate"))
         # Protected ingest suggests a proxy in front, whose clients must not reach the open roles.
         is_protected = "ingest" not in self.open_roles or bool(settings.doors)
         self.local_only = is_protected and not access.allow_unprotected
 
-    def admit(self, role: Role, request: web.Request) -> Scheme | None:
+    def admit(self, role: Role, request: web.Request, scrapable: bool) -> Scheme | None:
         """Raises `Denied`, or admits. If it returns a verifier, the caller must check the body."""
         headers = request.headers
         if role in self.open_roles:
@@ -53,11 +55,12 @@ class Guard:
 
         scheme, _, token = headers.get("Authorization", "").partition(" ")
         offered = [token.strip()] if scheme.lower() == "bearer" else []
-        held = [name for name, known in self._tokens.items() if is_among(offered, [known])]
-        if role in held or "operate" in held:
+        held = [name for name, known in self._tokens.items() if is_among(offered, known)]
+        if role in held or "operate" in held or (scrapable and "scrape" in held):
             return None
 
-        wanted = [f"the {name} token" for name in {role: 0, "operate": 0} if name in self._tokens]
+        good = dict.fromkeys(["scrape"] * scrapable + [role, "operate"])
+        wanted = [f"the {name} token" for name in good if name in self._tokens]
         if role == "ingest":
             for verifier in self._verifiers:
                 if any(map(headers.__contains__, verifier.headers)):

@@ -7,13 +7,16 @@ import logging
 import os
 import socket
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager
+from dataclasses import dataclass
 
 from aiohttp import web
 
 from reservoir.http.acceptor import Acceptor
 from reservoir.http.gate import GATE, Gate
+from reservoir.http.guard import Guard, Role
+from reservoir.http.settings import Access, HttpSettings
 from reservoir.model.errors import InvalidRequest
 from reservoir.model.limits import checked_integer
 
@@ -23,6 +26,8 @@ log = logging.getLogger("reservoir.http")
 _GRACE_SECONDS = 4.0
 _BACKLOG_CONNECTIONS = 1024
 
+_File = str | os.PathLike[str] | None
+
 
 @asynccontextmanager
 async def listen(
@@ -30,21 +35,65 @@ async def listen(
     *,
     host: str = "127.0.0.1",
     port: int = 8470,
-    tls_cert: str | os.PathLike[str] | None = None,
-    tls_key: str | os.PathLike[str] | None = None,
+    tls_cert: _File = None,
+    tls_key: _File = None,
 ) -> AsyncIterator[str]:
     """Serves an application from `create_app` or a `Gate`, and gives its URL.
 
     Leaving the block answers what is in flight. Close the buffer after that.
     """
+    async with serving(app, host, port, tls_cert, tls_key) as listener:
+        yield listener.url
+
+
+@dataclass(frozen=True)
+class Listener:
+    url: str
+    _gate: Gate
+    _acceptor: Acceptor
+    _public_host: str | None
+
+    @property
+    def settings(self) -> HttpSettings:
+        return self._gate.settings
+
+    def prepare(self, settings: HttpSettings, cert: _File, key: _File) -> Callable[[], None]:
+        """Checks these as a start would, in any thread. Gives the function that puts them in force.
+
+        Requests in flight and open connections go on as they began.
+        """
+        gate, guard, tls = self._gate, Guard(settings), _tls_context(cert, key)
+        if self._public_host:
+            _require_protection(gate._open_roles(guard), settings.access, self._public_host)
+        # A start on loopback would allow this. But a proxy may be in front, and the settings may
+        # have been read while they were half written.
+        if opened := sorted(gate._roles & guard.open_roles - gate._guard.open_roles):
+            raise InvalidRequest(
+                f"it would take no token to {' or '.join(opened)}, and a reload never opens a "
+                "server up. Put the token back, or restart"
+            )
+
+        def switch_over() -> None:
+            gate._switch_to(settings, guard)
+            self._acceptor.tls = tls
+
+        return switch_over
+
+
+@asynccontextmanager
+async def serving(
+    app: web.Application, host: str, port: int, tls_cert: _File, tls_key: _File
+) -> AsyncIterator[Listener]:
+    """`listen`, for the commands, which also reload."""
     if GATE not in app:
         raise InvalidRequest("listen serves an application from create_app or from a Gate")
     gate = app[GATE]
     checked_integer("port", port, high=65535)
     tls = _tls_context(tls_cert, tls_key)
     addresses = await _resolve(host)
-    if not all(map(_is_loopback, addresses)):
-        _require_protection(gate, host)
+    public_host = None if all(map(_is_loopback, addresses)) else host
+    if public_host:
+        _require_protection(gate._open_roles(), gate.settings.access, host)
 
     runner = web.AppRunner(app, shutdown_timeout=_GRACE_SECONDS)
     await runner.setup()
@@ -58,7 +107,8 @@ async def listen(
         acceptor = Acceptor(listeners, runner.server, gate.settings, tls)
         try:
             name = f"[{host}]" if ":" in host else host
-            yield f"{'https' if tls else 'http'}://{name}:{listeners[0].getsockname()[1]}"
+            url = f"{'https' if tls else 'http'}://{name}:{listeners[0].getsockname()[1]}"
+            yield Listener(url, gate, acceptor, public_host)
         finally:
             acceptor.close()
             await gate._finish_uploads(_GRACE_SECONDS)
@@ -101,11 +151,11 @@ def _is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
 
 
-def _require_protection(gate: Gate, host: str) -> None:
-    if not (roles := gate._open_roles()):
+def _require_protection(roles: list[Role], access: Access, host: str) -> None:
+    if not roles:
         return
     exposure = f"anyone who can reach {host} could {' and '.join(roles)}"
-    if gate.settings.access.allow_unprotected:
+    if access.allow_unprotected:
         log.warning("%s, as allow_unprotected permits", exposure)
         return
     wanted = ["ingest_token (or a webhook secret)"] if "ingest" in roles else []
@@ -116,9 +166,7 @@ def _require_protection(gate: Gate, host: str) -> None:
     )
 
 
-def _tls_context(
-    cert: str | os.PathLike[str] | None, key: str | os.PathLike[str] | None
-) -> ssl.SSLContext | None:
+def _tls_context(cert: _File, key: _File) -> ssl.SSLContext | None:
     if cert is None:
         if key is not None:
             raise InvalidRequest("tls_key needs tls_cert")

@@ -9,7 +9,10 @@ from reservoir.model.limits import MIB, checked_integer, checked_seconds
 from reservoir.model.streams import checked_name
 from reservoir.senders.door import Door
 from reservoir.senders.header_rules import check_storable
-from reservoir.senders.signatures import Standard
+from reservoir.senders.signatures import Standard, one_or_more
+
+Secrets = str | Sequence[str] | None  # any one of several admits
+TOKENS = ("ingest", "consume", "operate", "scrape")
 
 _TOKEN = re.compile(r"[!-~]+")
 _HOST_NAME = re.compile(r"\*|[\w.-]+", re.ASCII)
@@ -17,23 +20,24 @@ _HOST_NAME = re.compile(r"\*|[\w.-]+", re.ASCII)
 
 @dataclass(frozen=True, kw_only=True)
 class Access:
-    """Who may do what. The operate token is good for every route.
+    """Who may do what. The operate token is good for every route, and the scrape token only
+    for the metrics. Each may be a list of tokens, so that one can be rotated with an overlap.
 
     A role without a token is open, except to web pages: `Host` must be `localhost`, an IP address
     or in `allowed_hosts`. Unless `allow_unprotected` is set, `listen` serves open roles only on
     loopback, and once ingest is protected they also refuse requests that came through a proxy.
     """
 
-    ingest_token: str | None = field(default=None, repr=False)
-    consume_token: str | None = field(default=None, repr=False)
-    operate_token: str | None = field(default=None, repr=False)
+    ingest_token: Secrets = field(default=None, repr=False)
+    consume_token: Secrets = field(default=None, repr=False)
+    operate_token: Secrets = field(default=None, repr=False)
+    scrape_token: Secrets = field(default=None, repr=False)
     allowed_hosts: Sequence[str] = ()
     allow_unprotected: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("ingest_token", "consume_token", "operate_token"):
-            token = getattr(self, name)
-            if token is not None and not (isinstance(token, str) and _TOKEN.fullmatch(token)):
+        for name in (f"{kind}_token" for kind in TOKENS):
+            if not all(map(_TOKEN.fullmatch, _frozen_secrets(self, name))):
                 raise InvalidRequest(
                     f"{name} must be visible ASCII characters, with no space or line break"
                 )
@@ -57,8 +61,8 @@ class HttpSettings:
     keep_alive_seconds: float = 75.0
     keep_headers: Sequence[str] = ()
     key_header: str = "Idempotency-Key"
-    github_secret: str | None = field(default=None, repr=False)
-    webhook_secret: str | None = field(default=None, repr=False)
+    github_secret: Secrets = field(default=None, repr=False)
+    webhook_secret: Secrets = field(default=None, repr=False)
     doors: Mapping[str, Door] = field(default_factory=dict, hash=False)  # by the stream's name
 
     def __post_init__(self) -> None:
@@ -75,15 +79,21 @@ class HttpSettings:
             check_storable("keep_headers", name, wildcard=True)
         check_storable("key_header", self.key_header)
 
-        if self.github_secret == "":
-            raise InvalidRequest("github_secret is empty, so anyone could sign with it")
-        if self.webhook_secret is not None:
-            Standard([self.webhook_secret])
+        _frozen_secrets(self, "github_secret")
+        Standard(_frozen_secrets(self, "webhook_secret"))
         object.__setattr__(self, "doors", dict(self.doors))
         for name, door in self.doors.items():
             if not isinstance(door, Door):
                 raise InvalidRequest(f"doors must map names to a Door, and {name!r} has none")
             checked_name(name)
+
+
+def _frozen_secrets(settings: object, name: str) -> tuple[str, ...]:
+    """Checks that field, and puts a tuple in the place of a list."""
+    secrets = one_or_more(name, given := getattr(settings, name))
+    if isinstance(given, list):
+        object.__setattr__(settings, name, secrets)
+    return secrets
 
 
 def _names(setting: str, names: Sequence[str]) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 from urllib.parse import parse_qs, urlsplit
 
 from reservoir.model.errors import InvalidRequest
@@ -228,6 +228,16 @@ class Twilio(Scheme):
         signed = url + (message.query and f"?{message.query}") + fields
         is_newer = "HMAC_SHA256" in message.headers.get(self._SETTINGS, "").upper()
         return _base64(hmac.digest(key, _bytes(signed), "sha256" if is_newer else "sha1"))
+
+
+def one_or_more(setting: str, secrets: str | Sequence[str] | None) -> tuple[str, ...]:
+    """A secret, or several while it is being rotated. Only None stands for none."""
+    if secrets is None:
+        return ()
+    found = tuple(secrets) if isinstance(secrets, list | tuple) else (secrets,)
+    if not found or not all(isinstance(each, str) and each for each in found):
+        raise InvalidRequest(f"{setting} must be text that is not empty, or a list of such")
+    return cast("tuple[str, ...]", found)
 
 
 def is_among(offered: Iterable[str], expected: Iterable[str]) -> bool:

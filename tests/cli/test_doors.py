@@ -32,7 +32,7 @@ def settings(tmp_path):
         ('sender = "token"\nsecrets = []', "secrets"),
         ('sender = "token"\nsecrets = [""]', "secrets"),
         (f'sender = "token"\nsecrets = \'["{SECRET}"]\'', "secrets"),
-        ('sender = "token"\nsecrets_file = "missing"', "cannot read missing"),
+        ('sender = "token"\nsecrets_file = "missing"', "no such file"),
         (f'sender = "token"\nsecrets = ["{SECRET}"]\nsecrets_file = "a"', "not both"),
         ('sender = "none"\ncopy_of = "default"', "a copy"),
     ],
@@ -59,7 +59,7 @@ def test_a_file_that_is_not_plainly_secrets_is_refused(settings, tmp_path, conte
     (file := tmp_path / "secrets").write_bytes(content)
     loaded = load_settings({}, settings(f'sender = "github"\nsecrets_file = "{file}"'))
     with pytest.raises(UsageError, match=message) as raised:
-        loaded.streams["billing"].door()
+        loaded.streams["billing"].with_files_read()
     assert SECRET not in str(raised.value)
 
 
@@ -68,7 +68,7 @@ def test_secrets_are_the_same_from_a_list_a_file_or_the_environment(
 ):
     def secrets(text):
         loaded = load_settings({}, settings(f'sender = "GitHub"\n{text}'))
-        return loaded.streams["billing"].door().secrets
+        return loaded.streams["billing"].with_files_read().door().secrets
 
     (file := tmp_path / "secrets").write_bytes("\ufeffa,b \r\n\r\n#ç\r\n".encode())
     assert secrets(f'secrets_file = "{file}"') == ("a,b", "#ç")

@@ -6,6 +6,7 @@ import pytest
 from click import UsageError
 
 from reservoir import Reservoir
+from reservoir.cli.settings import CliSettings
 from reservoir.cli.sources import load_settings
 from tests.support.links import linked_services
 
@@ -62,7 +63,7 @@ def test_a_variable_counts_in_any_letter_case_but_only_once(cli, monkeypatch):
 def test_what_kubernetes_and_docker_set_for_a_service_is_no_setting(monkeypatch, tmp_path):
     for name, value in linked_services("RESERVOIR").items():
         monkeypatch.setenv(name, value)
-    assert list(vars(load_settings({}, None))) == ["streams"]
+    assert load_settings({}, None).named(CliSettings) == []
     (config := tmp_path / "a.toml").write_text("port = 9")
     assert load_settings({}, config).port == 9
 

@@ -3,8 +3,6 @@ import json
 import signal
 import socket
 import ssl
-import subprocess
-import sys
 import threading
 from contextlib import closing, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -17,8 +15,8 @@ from standardwebhooks import Webhook
 
 from reservoir import Reservoir
 from reservoir.cli import server_process
-from tests.support import free_port, program
-from tests.support.server import Server
+from tests.support import free_port
+from tests.support.server import Server, make_certificate, patched
 
 SECRET = "hunter2-hunter2"
 SIGNING_SECRET = "whsec_c2lnbmluZy1zZWNyZXQtZm9yLXRlc3Rz"
@@ -43,11 +41,6 @@ def downstream(answer):
         finally:
             answer.set()
             server.shutdown()
-
-
-def patched(code):
-    """The command, with `code` run first."""
-    return sys.executable, "-c", f"from reservoir.cli import main, server_process\n{code}\nmain()"
 
 
 def test_it_serves_on_loopback_and_logs_changes_of_posture_but_no_requests(cli, db):
@@ -91,10 +84,7 @@ def test_what_was_accepted_and_the_limits_survive_sigkill(db):
 
 
 def test_tls_tokens_and_forwarding_come_from_all_three_sources(db, tmp_path):
-    cert, key, config = (tmp_path / name for name in ("cert.pem", "key.pem", "reservoir.toml"))
-    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
-    names = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", cert]
-    subprocess.run([program("openssl"), *request.split(), *names], check=True, capture_output=True)
+    (cert, key), config = make_certificate(tmp_path), tmp_path / "reservoir.toml"
     config.write_text(
         f'keep_headers = ["X-Kind"]\nforward_secret = "{SIGNING_SECRET}"\n'
         f'[forward_headers]\nX-Api-Key = "{SECRET}"'
@@ -179,7 +169,7 @@ def test_a_close_that_hangs_does_not_keep_the_process_alive(db):
 @pytest.fixture
 def refusal(cli, db, monkeypatch):
     """The error of a `serve` that has to stop before it opens the file."""
-    monkeypatch.setattr(server_process, "log_to_stderr", lambda _: pytest.fail("it went on"))
+    monkeypatch.setattr(server_process, "log_to_stderr", lambda *_: pytest.fail("it went on"))
 
     def serve(*flags):
         port = [] if "--port" in flags else ["--port", 0]
@@ -221,6 +211,7 @@ def test_a_port_in_use_is_found_before_the_file_is_touched(refusal):
         ("--ingest-token", f"{SECRET} é"),
         ("--webhook-secret", f"{SECRET}!"),
         ("--port", SECRET),
+        ("--ingest-token-file", SECRET),
         (f"--ingest-tokn={SECRET}",),
         ("--forward-to", f"ftp://user:{SECRET}@127.0.0.1"),
         ("--forward-to", f"http://user:{SECRET}@127.0.0.1:port"),
@@ -238,7 +229,7 @@ def test_a_mistake_in_a_flag_never_echoes_a_secret(refusal, flags):
 
 
 @pytest.mark.parametrize(
-    "line", ["ingest_token = %s", 'ingest_token = ["%s"]', 'ingest_tokn = "%s"', 'x = "%s']
+    "line", ["ingest_token = %s", 'ingest_token = [["%s"]]', 'ingest_tokn = "%s"', 'x = "%s']
 )
 def test_a_mistake_in_the_file_never_echoes_a_secret(refusal, line):
     Path("reservoir.toml").write_text(line % SECRET)

@@ -78,6 +78,9 @@ def test_a_file_as_an_editor_on_windows_saves_it_reads_the_same(configure, monke
         ("pending_retention", "250ms", 0.25),
         ("pending_retention", 90, 90),
         ("forward_ordered", "Yes", True),
+        ("ingest_token", "a,b", ("a,b",)),
+        ("ingest_token", ["a", "b"], ("a", "b")),
+        ("github_secret", "a\nb", ("a\nb",)),
         ("keep_headers", "A, B", ("A", "B")),
         ("keep_headers", ["A", "B,C"], ("A", "B", "C")),
         ("forward_reject_statuses", [400, "404"], {400, 404}),
@@ -100,6 +103,8 @@ def test_values_read_as_people_type_them(parsed, setting, given, meaning):
         ("port", "65536"),
         ("durability", "none"),
         ("ingest_token", " "),
+        ("ingest_token", []),
+        ("ingest_token", ["a", ""]),
         ("forward_headers", "no colon"),
     ],
 )
@@ -145,6 +150,31 @@ def test_a_command_without_a_file_says_how_to_name_one(cli):
     assert "--db" in cli("status").error
 
 
+@pytest.mark.parametrize(
+    "setting, content, meaning",
+    [
+        ("ingest_token", "\ufeffa,b\r\n\r\n c \r\n", ("a,b", "c")),
+        ("forward_to", "nats://t0ken@127.0.0.1/s\n", "nats://t0ken@127.0.0.1/s"),
+        ("forward_headers", "A: Bearer x\nB: 1, 2", {"A": "Bearer x", "B": "1, 2"}),
+    ],
+)
+def test_a_secret_can_be_in_a_file(tmp_path, setting, content, meaning):
+    (file := tmp_path / "secret").write_text(content)
+    settings = load_settings({f"{setting}_file": Given(str(file), "a flag")}, None)
+    assert getattr(settings.with_files_read(), setting) == meaning
+
+
+def test_whatever_holds_a_secret_has_a_file_form():
+    declared = CliSettings.declared() | DoorSection.declared()
+    kinds = ("SECRET", "URL", "'NAME: VALUE'")
+    secret = [name for name, each in declared.items() if each.value_type.metavar.startswith(kinds)]
+    assert len(secret) == 12 and all(f"{name}_file" in declared for name in secret)
+
+
+def test_only_a_server_needs_to_read_the_files_of_secrets(configure):
+    assert configure(*config('operate_token_file = "absent"\nmax_keys = 7')).retention.max_keys == 7
+
+
 def test_the_repr_of_the_settings_holds_no_secret():
     assert SECRET not in repr(load_settings({"ingest_token": Given(SECRET, "a flag")}, None))
 
@@ -156,7 +186,7 @@ def test_the_repr_of_the_settings_holds_no_secret():
 )
 def test_everything_that_the_library_offers_is_a_setting(section):
     offered = inspect.signature(pkgutil.resolve_name(section.target).__init__).parameters
-    keywords = {section.keyword(setting) for setting in section.declared()}
+    keywords = {section.keyword(n) for n, each in section.declared().items() if not each.file_of}
     assert keywords == offered.keys() - {"self", "access", "url", "door", "doors"}
 
 

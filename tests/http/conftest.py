@@ -1,6 +1,5 @@
 import itertools
 import logging
-import subprocess
 from contextlib import AsyncExitStack
 
 import pytest
@@ -8,7 +7,7 @@ import pytest
 from reservoir import AsyncReservoir, Limits
 from reservoir.http import HttpSettings, create_app, listen
 from tests.http.client import Client
-from tests.support import program
+from tests.support.server import make_certificate
 
 
 @pytest.fixture
@@ -55,12 +54,7 @@ def door(serve):
 
 @pytest.fixture
 def certificate(tmp_path):
-    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
-    options = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
-    names = ["-addext", "subjectAltName=IP:127.0.0.1"]
-    command = [program("openssl"), *options.split(), *names, "-out", cert, "-keyout", key]
-    subprocess.run(command, check=True, capture_output=True)
-    return cert, key
+    return make_certificate(tmp_path)
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ import pytest
 from reservoir import InvalidRequest
 from reservoir.http import Access, HttpSettings, create_app, listen, listening
 
-TOKENS = {"ingest": "in-7f3a", "consume": "out-91c2", "operate": "op-55d0"}
+TOKENS = {"ingest": "in-7f3a", "consume": "out-91c2", "operate": "op-55d0", "scrape": "sc-08be"}
 ALL = Access(**{f"{role}_token": token for role, token in TOKENS.items()})
 
 ROUTES = {
@@ -76,6 +76,16 @@ async def test_no_route_but_health_is_left_out_of_that(server):
 async def test_a_token_for_reading_events_shuts_every_way_to_read_them(serve, role, expected):
     server = await serve(HttpSettings(access=Access(**{f"{role}_token": TOKENS[role]})))
     assert await refusals(server, {}) == expected
+
+
+@pytest.mark.parametrize("access", [ALL, Access(scrape_token=TOKENS["scrape"])])
+async def test_the_scrape_token_opens_the_metrics_and_nothing_else(serve, access):
+    server = await serve(HttpSettings(access=access))
+    guarded = ROUTES["consume"] + ROUTES["operate"] + ROUTES["ingest"] * (access is ALL)
+    for route in guarded:
+        reply = await server.request(*route.format(seq=1).split(), b"{}", bearer("scrape"))
+        assert reply.status == (200 if route == "GET /metrics" else 403), route
+    assert (await refusals(server, {}))[1:] == (401, 401)
 
 
 async def test_only_the_exact_token_passes(serve):
@@ -222,6 +232,8 @@ async def test_bad_tls_files_are_named_and_never_fall_back_to_plain(open_buffer,
     ("make", "name", "value"),
     [
         (Access, "operate_token", ""),
+        (Access, "operate_token", []),
+        (Access, "scrape_token", ["a", "b c"]),
         (Access, "allowed_hosts", "buffer.example"),
         (Access, "allowed_hosts", ["https://buffer.example"]),
         (HttpSettings, "github_secret", ""),

@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from tests.support import program
+
 COMMAND = (sys.executable, "-m", "reservoir")
 
 
@@ -33,6 +35,21 @@ def run(*arguments, input=None, env=None):
         text=True,
         timeout=60,
     )
+
+
+def patched(code):
+    """The command, with `code` run first."""
+    return sys.executable, "-c", f"from reservoir.cli import main, server_process\n{code}\nmain()"
+
+
+def make_certificate(folder):
+    """A new one for 127.0.0.1, and its key."""
+    cert, key = folder / "cert.pem", folder / "key.pem"
+    options = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    names = ["-addext", "subjectAltName=IP:127.0.0.1"]
+    command = [program("openssl"), *options.split(), *names, "-out", cert, "-keyout", key]
+    subprocess.run(command, check=True, capture_output=True)
+    return cert, key
 
 
 def wait_for(condition, what, timeout_seconds=30):
@@ -107,7 +124,7 @@ class Server(Endpoint):
                 stderr=log,
             )
         try:
-            self.url = self.wait_for_log(r"listening on (\S+)\s")[1]
+            self.url = self.wait_for_log(r'listening on ([^\s"]+)[\s"]')[1]
         except BaseException:
             self.__exit__()
             raise
@@ -132,6 +149,17 @@ class Server(Endpoint):
             return match
 
         return wait_for(found, f"the server to log {pattern}")
+
+    def reload(self):
+        """Send SIGHUP. Returns None once it has reloaded, or else the log's reason why not."""
+
+        def outcomes():
+            assert self.process.poll() is None, self.log
+            return re.findall(r"reloaded the settings|stay in force: (.+)\n", self.log)
+
+        before = len(outcomes())
+        self.process.send_signal(signal.SIGHUP)
+        return wait_for(lambda: outcomes()[before:], "the reload")[0] or None
 
     def stop(self, signal_number=signal.SIGTERM):
         """Ask it to end, and return its exit status."""

@@ -6,7 +6,7 @@ from typing import NoReturn, Self
 
 import click
 
-from reservoir.cli.kit.terminal import printable
+from reservoir.cli.kit.logs import fatal_line
 from reservoir.model.errors import REASONS, InvalidRequest, ReservoirError
 
 EXIT_FAILED = 1
@@ -37,8 +37,9 @@ class CommandFailed(Exception):
 
 
 def run_and_exit(group: click.Group, arguments: list[str] | None) -> NoReturn:
+    style = {"log_format": "text"}  # a server's command changes it, as click's `obj`
     try:
-        sys.exit(group.main(arguments, group.name, standalone_mode=False))
+        sys.exit(group.main(arguments, group.name, standalone_mode=False, obj=style))
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         sys.exit(error.exit_code)
@@ -54,5 +55,5 @@ def run_and_exit(group: click.Group, arguments: list[str] | None) -> NoReturn:
         if sys.flags.dev_mode:
             raise
         failure = CommandFailed(f"unexpected {error!r}; PYTHONDEVMODE=1 shows where")
-    click.echo(f"Error: {printable(str(failure))}", err=True)
+    click.echo(fatal_line(style["log_format"], str(group.name), str(failure)), err=True)
     sys.exit(failure.exit_code)

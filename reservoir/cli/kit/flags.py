@@ -1,5 +1,7 @@
 """A click command whose flags are made from sections of settings."""
 
+import os
+import signal
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,6 +10,7 @@ from typing import Any
 
 import click
 
+from reservoir.cli.kit.logs import LogSection
 from reservoir.cli.kit.sections import Given, Section
 from reservoir.cli.kit.values import SWITCH
 
@@ -56,12 +59,17 @@ class SettingsCommand(click.Command, ABC):
             name: _SettingFlag(section, name) for section in sections for name in section.declared()
         }
         self.params.extend(self.flags.values())
+        self._is_server = LogSection in sections
 
     @abstractmethod
     def read_settings(self, flags: dict[str, Given], ctx: click.Context) -> Section:
         """The settings from these flags and from the command's other sources."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if self._is_server:
+            # It would kill a server that is still starting. `Reloader` takes it when it is ready.
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+            ctx.obj["log_format"] = _log_format_at_a_glance(ctx, args)
         _refuse_lost_flags(self, ctx, args)
         return super().parse_args(ctx, args)
 
@@ -74,6 +82,8 @@ class SettingsCommand(click.Command, ABC):
             if (value := ctx.params.pop(name)) not in (None, ())
         }
         ctx.params["settings"] = settings = self.read_settings(given, ctx)
+        if self._is_server and isinstance(settings, LogSection):
+            ctx.obj["log_format"] = settings.log_format
         for name, flag in self.flags.items():
             if flag.setting.required and getattr(settings, name) is None:
                 raise click.MissingParameter(ctx=ctx, param=flag)
@@ -88,6 +98,15 @@ class SettingsCommand(click.Command, ABC):
         for title, rows in records.items():
             with formatter.section(title):
                 formatter.write_dl(rows, col_max=36)
+
+
+def _log_format_at_a_glance(ctx: click.Context, arguments: list[str]) -> str:
+    """For the error that says why the flags or the settings cannot be read."""
+    glance = click.Command(None, params=[click.Option(["--log-format"])], add_help_option=False)
+    lenient = click.Context(glance, resilient_parsing=True, ignore_unknown_options=True)
+    given, _, _ = glance.make_parser(lenient).parse_args(list(arguments))
+    variable = f"{ctx.find_root().info_name}_log_format".upper()
+    return str(given.get("log_format") or os.environ.get(variable, "text")).strip().lower()
 
 
 def _refuse_lost_flags(command: click.Command, ctx: click.Context, arguments: list[str]) -> None:

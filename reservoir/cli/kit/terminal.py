@@ -1,8 +1,6 @@
-"""What reaches the operator's terminal: safe text, readable figures, progress and the log."""
+"""What reaches the operator's terminal: safe text, readable figures and progress."""
 
-import logging
 import sys
-import time
 
 from rich.console import Console
 from rich.progress import Progress, ProgressColumn
@@ -22,27 +20,6 @@ def progress_bars(*columns: str | ProgressColumn) -> Progress:
     """Bars on standard error, which vanish at the end. They show only on a terminal."""
     console = Console(stderr=True)
     return Progress(*columns, console=console, transient=True, disable=not sys.stderr.isatty())
-
-
-def log_to_stderr(*packages: str) -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(_LogFormat("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%SZ"))
-    logging.basicConfig(handlers=[handler])
-    for package in packages:
-        logging.getLogger(package).setLevel(logging.INFO)
-
-
-class _LogFormat(logging.Formatter):
-    """Escapes each message, so that a client or a downstream that it quotes cannot forge a line."""
-
-    converter = staticmethod(time.gmtime)
-
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        return printable(super().formatMessage(record))
-
-    def format(self, record: logging.LogRecord) -> str:
-        # This adds any traceback, which keeps its line breaks.
-        return printable(super().format(record), keep="\n")
 
 
 def counted(count: int, noun: str) -> str:

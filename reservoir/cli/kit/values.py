@@ -163,6 +163,12 @@ def _secrets(value: object) -> tuple[str, ...]:
     return tuple(_checked(items, bool(items) and not items[0].startswith(('["', "['"))))
 
 
+def _rotating(value: object) -> tuple[str, ...]:
+    """Text is one secret, whatever is in it. Only a list, or a repeated flag, gives several."""
+    items = value if isinstance(value, list | tuple) else [value]
+    return tuple(map(SECRET.parse, _checked(items, bool(items))))
+
+
 def choice(*words: str) -> ValueType:
     pattern = "|".join(words)
     return ValueType(pattern, " or ".join(words), lambda text: _match(pattern, text)[0].lower())
@@ -200,6 +206,7 @@ SECRET = ValueType(
     "text that is neither empty nor off",
     lambda text: _checked(text, text.lower() not in ("", "off")),
 )
+ROTATING_SECRET = replace(SECRET, read=_rotating, repeats=True)
 SECRETS = ValueType(
     "SECRET",
     "one or more secrets other than off, as a TOML array or one on each line",

@@ -6,7 +6,7 @@ import os
 import re
 import ssl
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC
 from email.utils import parsedate_to_datetime
@@ -26,7 +26,7 @@ from reservoir.model.json_text import problem_with
 from reservoir.model.limits import MIB, checked_integer
 from reservoir.senders.door import Door
 from reservoir.senders.fields import is_json
-from reservoir.senders.signatures import Message, Standard
+from reservoir.senders.signatures import Message, Standard, one_or_more
 
 MAX_REPLY_BYTES = 16 * 1024
 MIN_SECRET_CHARACTERS = 6  # hiding a header value such as "1" would only garble an error
@@ -48,8 +48,9 @@ _LINE_BREAKS_TO_SPACES = bytes.maketrans(b"\r\n", b"  ")
 class HttpSink(Sink):
     """POSTs each event to `url`, with its own bytes, content type and kept headers.
 
-    With `secret`, each request gets a Standard Webhooks signature as it is sent. With
-    `batch_events` above 1, JSON events that have no kept headers go together as JSON Lines.
+    With `secret`, each request gets a Standard Webhooks signature as it is sent; with a list of
+    secrets, it gets one for each.
+    With `batch_events` above 1, JSON events that have no kept headers go together as JSON Lines.
     With `proxy`, every request goes through it; the environment's proxies are never used.
 
     An event from a door goes as the request that brought it, to its path below `url`. With `door`,
@@ -61,7 +62,7 @@ class HttpSink(Sink):
         url: str,
         *,
         headers: Mapping[str, str] | None = None,
-        secret: str | None = None,
+        secret: str | Sequence[str] | None = None,
         batch_events: int = 1,
         batch_bytes: int = MIB,
         reject_statuses: Collection[int] = (400, 413, 415, 422),
@@ -86,7 +87,8 @@ class HttpSink(Sink):
             read_by_proxy = self._headers if self._proxy_may_answer else self._tunnel_headers
             read_by_proxy["Proxy-Authorization"] = via.authorization
 
-        self._standard = None if secret is None else Standard([secret])
+        signing = one_or_more("secret", secret)
+        self._standard = Standard(signing) if signing else None
         self._door = door
         self.batch_events = checked_integer("batch_events", batch_events, 1, 10_000)
         self._batch_bytes = checked_integer("batch_bytes", batch_bytes, 1)
@@ -99,7 +101,7 @@ class HttpSink(Sink):
         # An error page may quote the request, so these are masked in what is logged and stored.
         private = target.private + (via.private if via else [])
         private += [word for value in self._headers.values() for word in value.split()[-1:]]
-        private += [(secret or "").strip().removeprefix("whsec_")]
+        private += [each.strip().removeprefix("whsec_") for each in signing]
         private += [each.removeprefix("whsec_") for each in door.secrets] if door else []
         self._secrets = [text for text in private if len(text) >= MIN_SECRET_CHARACTERS]
         self._secrets += target.secrets + (via.secrets if via else [])

@@ -30,6 +30,8 @@ _PATH = "/in/{stream}{path:(?:/.*)?}"
 # A larger request is examined in a thread, since the event loop serves every other sender too. A
 # form or a header that is all escapes takes about a third of a second for each MiB.
 _EXAMINE_ON_LOOP_BYTES = 32 * 1024
+# The door that checked the head must check the body too, though a reload may come between them.
+_RECEPTION = web.RequestKey("reception", Reception)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,12 +50,12 @@ class _DoorRoute(Route):
 class DoorRoutes:
     def __init__(self, buffer: AsyncReservoir, gate: Gate) -> None:
         self.buffer = buffer
-        self._guard, settings = gate._guard, gate.settings
-        self._denials = gate._denials
+        self._gate = gate
         self._throttle = Throttle(every_seconds=60)
-        self._doors = {
-            name: Reception(door, settings.keep_headers) for name, door in settings.doors.items()
-        }
+
+    @property
+    def _doors(self) -> dict[str, Reception]:
+        return self._gate._guard.doors
 
     def routes(self) -> list[Route]:
         route = partial(_DoorRoute, path=_PATH, handler=self._receive, role=None, doors=self)
@@ -65,7 +67,7 @@ class DoorRoutes:
     async def _list(self, request: web.Request, body: bytes) -> web.Response:
         doors = {}
         for name, reception in self._doors.items():
-            sender, denied = reception.door.sender, self._denials.doors[name]
+            sender, denied = reception.door.sender, self._gate._denials.doors[name]
             doors[name] = DoorState(sender, denied.counts, denied.last_at, denied.last_detail)
         return json_reply(Doors(doors))
 
@@ -87,12 +89,13 @@ class DoorRoutes:
         name, headers = streams.name_in(request), request.headers
         if not (reception := self._doors.get(name)):
             raise self._not_found(None, "there is no door of that name")
+        request[_RECEPTION] = reception
         if reception.scheme:
             wanted = reception.scheme.headers
             if not any(map(headers.__contains__, wanted)) and not reception.open_handshake(headers):
                 raise Denied("no_credentials", f"this door needs a signature in {wanted[0]}", name)
         elif not reception.door.secrets:
-            self._guard.refuse_web_pages(headers, name)
+            self._gate._guard.refuse_web_pages(headers, name)
         elif not (tokens := reception.tokens_in(headers, request.rel_url.raw_query_string)):
             raise Denied("no_credentials", "this door needs its token", name)
         elif not reception.knows(tokens):
@@ -110,7 +113,7 @@ class DoorRoutes:
 
     async def _receive(self, request: web.Request, body: bytes) -> web.Response:
         name, headers = streams.name_in(request), request.headers
-        reception = self._doors[name]
+        reception = request[_RECEPTION]
         if handshake := reception.open_handshake(headers):
             return _response(handshake)
         query = request.rel_url.raw_query_string

@@ -9,11 +9,10 @@ from reservoir.api.async_queue import AsyncStream
 from reservoir.api.asynchronous import AsyncReservoir
 from reservoir.http import json_bodies
 from reservoir.http.body import BodyLimit
-from reservoir.http.gate import Route
+from reservoir.http.gate import Gate, Route
 from reservoir.http.replies import json_reply
 from reservoir.http.routes import streams
 from reservoir.http.schemas import Accepted, BatchAccepted
-from reservoir.http.settings import HttpSettings
 from reservoir.model.batches import BYTES, JSON
 from reservoir.model.errors import InvalidEvent, ReservoirError
 from reservoir.model.events import NewEvent
@@ -27,18 +26,18 @@ class _IngestRoute(Route):
     """A route whose limits are its stream's, which can change, and whose refusals count."""
 
     buffer: AsyncReservoir
-    settings: HttpSettings
+    gate: Gate
     takes_batches: bool = False
 
     async def _body_limit(self, request: web.Request) -> BodyLimit:
         streams.check_query(self.buffer, request)
-        if (name := streams.name_in(request)) in self.settings.doors:
+        if (name := streams.name_in(request)) in self.gate.settings.doors:
             detail = f"the stream {name} takes events only at its door, /in/{name}"
             raise ReservoirError("forbidden", detail, stream=name)
         limit = await streams.event_limit(self.buffer, name)
         if not self.takes_batches:
             return limit
-        most = self.settings.max_batch_bytes
+        most = self.gate.settings.max_batch_bytes
         return limit._replace(max_bytes=most, reason="batch_too_large", setting="max_batch_bytes")
 
     def _refused(self, request: web.Request, error: ReservoirError) -> None:
@@ -46,9 +45,9 @@ class _IngestRoute(Route):
 
 
 class IngestRoutes:
-    def __init__(self, buffer: AsyncReservoir, settings: HttpSettings) -> None:
+    def __init__(self, buffer: AsyncReservoir, gate: Gate) -> None:
         self._buffer = buffer
-        self._settings = settings
+        self._gate, settings = gate, gate.settings
         self._kept = KeptHeaders(settings.keep_headers) if settings.keep_headers else None
         # Idempotency-Key still works when `key_header` names a webhook's header.
         named = settings.key_header
@@ -56,9 +55,7 @@ class IngestRoutes:
         self._key_headers = dict.fromkeys([named, *aliases, "Idempotency-Key"])
 
     def routes(self) -> list[Route]:
-        post = partial(
-            _IngestRoute, "POST", role="ingest", buffer=self._buffer, settings=self._settings
-        )
+        post = partial(_IngestRoute, "POST", role="ingest", buffer=self._buffer, gate=self._gate)
         return streams.for_every_stream(
             post("/v1/events", self._append),
             post("/v1/events/batch", self._append_batch, takes_batches=True),
@@ -86,7 +83,7 @@ class IngestRoutes:
         try:
             key, headers = self._key(request), self._kept_headers(request)
             max_bytes = (await streams.event_limit(self._buffer, stream.name)).max_bytes
-            max_events = self._settings.max_batch_events
+            max_events = self._gate.settings.max_batch_events
             bodies = json_bodies.split_batch(body, _content_type(request), max_events, max_bytes)
         except ReservoirError as error:
             streams.count_refusal(self._buffer, stream.name, error)

@@ -33,7 +33,7 @@ class OperateRoutes:
             ),
             Route("GET", "/v1/capacity", self._capacity, role="operate"),
             Route("GET", f"{streams.PREFIX}/capacity", self._stream_capacity, role="operate"),
-            Route("GET", "/metrics", self._metrics, role="operate"),
+            Route("GET", "/metrics", self._metrics, role="operate", scrapable=True),
             Route("GET", "/healthz", self._health, role=None),
             Route("GET", "/readyz", self._readiness, role=None),
         ]

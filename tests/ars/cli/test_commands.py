@@ -1,5 +1,6 @@
-"""The `ars` command, apart from a running server."""
+"""The `ars` command."""
 
+import json
 import re
 import socket
 import subprocess
@@ -14,7 +15,7 @@ from reservoir import Reservoir
 from reservoir.http import HttpSettings
 from tests.ars.harness import BY, contents, count, populate
 from tests.ars.legacy_values import saved, small
-from tests.ars.serving import COMMAND
+from tests.ars.serving import COMMAND, ArsServer
 from tests.support.links import linked_services
 
 
@@ -280,3 +281,22 @@ def test_starting_loads_no_slow_library_and_no_command_of_the_core():
     loaded = subprocess.run(arguments, capture_output=True, text=True, check=True).stderr
     assert " reservoir.cli.kit.values" in loaded
     assert not any(name in loaded for name in ("pydantic", "aiohttp", "reservoir.cli.group"))
+
+
+def test_sighup_rotates_the_servers_tokens_and_a_bad_file_leaves_them(tmp_path):
+    def status(token, path="/v1/tools"):
+        return server.get(path, {"Authorization": f"Bearer {token}"}).status
+
+    (tokens := tmp_path / "tokens").write_text("old\n")
+    flags = ("--operate-token-file", tokens, "--scrape-token", "s", "--consume-token", "c")
+    with ArsServer(tmp_path / "data", tmp_path / "objects", *flags, "--log-format=json") as server:
+        assert [status("s"), status("s", "/metrics"), status("c", "/metrics")] == [403, 200, 200]
+        tokens.write_text("new\nnewer\n")
+        assert server.reload() is None
+        tokens.write_text("")
+        assert "has no secret" in server.reload()
+        assert [status(token) for token in ("old", "new", "newer")] == [401, 200, 200]
+        metrics = server.get("/metrics", {"Authorization": "Bearer s"}).body
+        assert b"ars_config_last_reload_successful 0" in metrics
+        assert server.stop() == 0
+        assert [json.loads(line)["message"] for line in server.log.splitlines()][-1] == "stopped"

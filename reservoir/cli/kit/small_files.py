@@ -1,5 +1,6 @@
 """Reads the small text files that settings come from. No message repeats any of their content."""
 
+import os
 import re
 from pathlib import Path
 
@@ -24,6 +25,9 @@ def read_text(path: Path, max_bytes: int, what: str) -> str:
 
 def read_secrets(path: Path) -> tuple[str, ...]:
     """One a line."""
+    if not os.path.lexists(path):
+        # The path is left out, since it may be the secret itself, put under the wrong name.
+        raise UsageError("there is no such file, or its folder cannot be entered")
     text = read_text(path, _MAX_SECRETS_BYTES, "a file of secrets")
     lines = [line.strip() for line in text.splitlines()]
     for number, line in enumerate(lines, 1):
