@@ -3,6 +3,7 @@
 import os
 import signal
 from base64 import b64decode
+from functools import partial
 
 import pytest
 
@@ -170,6 +171,20 @@ def test_a_server_with_no_room_for_a_new_stream_starts_and_makes_it_later(disk):
         disk.unfill()
         wait_for(lambda: server.post("/v1/streams/new/events", 1).status == 202, "the stream")
         server.wait_for_log("stream new: forwarding to .* is failing")
+
+
+def test_a_reload_on_a_full_disk_rotates_a_token_and_makes_its_new_stream_later(disk, tmp_path):
+    stopped(disk)
+    (config := tmp_path / "reservoir.toml").write_text('ingest_token = "old"')
+    with Server(disk.db, "--config", config) as server:
+        disk.fill()
+        config.write_text('ingest_token = "new"\nmax_keys = 8\n[streams.new]')
+        assert server.reload() is None
+        post = partial(server.post, "/v1/streams/new/events", 1, {"Authorization": "Bearer new"})
+        assert post().json()["reason"] == "storage_full"
+        assert server.get("/v1/capacity").json()["retention"]["max_keys"] == 8
+        disk.unfill()
+        wait_for(lambda: post().status == 202, "the stream")
 
 
 def test_a_peers_file_that_was_copied_as_a_hole_does_not_kill_the_start(disk):
