@@ -68,6 +68,14 @@ async def test_a_long_search_answers_early_with_where_to_go_on(server, monkeypat
     assert await pages(server, "/v1/search?contains=needle") == [[], [], [25], []]
 
 
+async def test_a_search_gets_further_even_with_more_streams_than_it_may_read(server, monkeypatch):
+    monkeypatch.setattr(events, "_MAX_READS", 2)
+    for name in "abcd":
+        await (await server.buffer.stream(name)).append(b"needle")
+    page = (await server.get("/v1/search?contains=needle")).json
+    assert page["next_after"] > 0
+
+
 @pytest.mark.parametrize("content_type", ["text/html", "image/svg+xml", "text/javascript"])
 async def test_a_body_comes_whole_and_as_nothing_that_a_browser_would_run(server, content_type):
     body = b"<script>alert(1)</script>" + noise(100_000)

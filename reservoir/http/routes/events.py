@@ -65,7 +65,7 @@ class EventRoutes:
         may_be_empty = not filters.keys().isdisjoint(("since", "until", "contains"))
         pages = finding.pages_for(self._engine, filters, asked.newest_first, limit)
         found: list[StoredEvent] = []
-        reads = 0
+        reads, fronts = 0, set()
         async for page in self._buffer._async.stepping(pages):
             for event in page.events:
                 room_bytes -= event.size if asked.bodies else event.size - len(event.body)
@@ -74,7 +74,10 @@ class EventRoutes:
                 found.append(StoredEvent.of(event, with_body=asked.bodies))
                 if len(found) == limit:
                     return _page_reply(asked, found, event.seq)
-            if (reads := reads + 1) >= _MAX_READS and (found or may_be_empty) and not page.is_last:
+            fronts.add(page.reached)
+            # It gets no further until every stream has been read, and they may be many.
+            is_enough = (reads := reads + 1) >= _MAX_READS and len(fronts) > 1
+            if is_enough and (found or may_be_empty) and not page.is_last:
                 return _page_reply(asked, found, page.reached)
         return _page_reply(asked, found, found[-1].seq if found else None)
 
