@@ -26,7 +26,9 @@ def built_wheel():
 def use_reservoir(command):
     with Server("events.db", command=[command]) as server:
         assert server.post("/v1/events", b"event").status == 202
-        for path in ("/", "/dashboard.js", "/dashboard.css", "/openapi.json", "/metrics"):
+        parts = [f"/static/{file.name}" for file in ROOT.glob("reservoir/http/static/*.*s")]
+        assert parts
+        for path in ("/", *parts, "/openapi.json", "/metrics"):
             assert server.get(path).status == 200, path
         claim = server.post("/v1/claims").json()
         assert claim["events"][0]["body"] == "event"

@@ -121,7 +121,7 @@ def test_a_failed_sync_is_neither_accepted_nor_refused():
 async def test_the_description_has_every_route_but_the_doors_and_no_other(server):
     routes = create_app(server.buffer).router.routes()
     served = {(r.method, r.resource.canonical) for r in routes if r.method not in ("*", "HEAD")}
-    static = {"", "/", "/dashboard.css", "/dashboard.js", "/openapi.json"}
+    static = {"", "/", "/openapi.json", *(path for _, path in served if "/static/" in path)}
     paths = server.description["paths"]
     described = {(method.upper(), path) for path in paths for method in paths[path]}
     doors = {(method, "/in/{stream}{path}") for method in ("POST", "PUT")}

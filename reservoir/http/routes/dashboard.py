@@ -1,6 +1,7 @@
-"""The dashboard: three static files, which hold no data and so need no token."""
+"""The dashboard: static files, which hold no data and so need no token."""
 
 from importlib.resources import files
+from importlib.resources.abc import Traversable
 
 from aiohttp import web
 
@@ -18,19 +19,21 @@ _HEADERS = {
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-cache",
 }
+_MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 
 
 def routes() -> list[Route]:
+    folder = files("reservoir.http") / "static"
+    parts = [file for file in folder.iterdir() if file.name.endswith((".css", ".js"))]
     return [
-        _static("/", "dashboard.html", "text/html"),
-        _static("/dashboard.css", "dashboard.css", "text/css"),
-        _static("/dashboard.js", "dashboard.js", "text/javascript"),
+        _static("/", folder / "index.html"),
+        *(_static(f"/static/{file.name}", file) for file in parts),
         Route("GET", "", _add_slash, role=None),
     ]
 
 
-def _static(path: str, name: str, media_type: str) -> Route:
-    content = (files("reservoir.http") / "static" / name).read_bytes()
+def _static(path: str, file: Traversable) -> Route:
+    content, media_type = file.read_bytes(), _MEDIA_TYPES[file.name.rpartition(".")[2]]
     headers = _HEADERS | {"Content-Type": f"{media_type}; charset=utf-8"}
 
     async def serve(request: web.Request, body: bytes) -> web.Response:
