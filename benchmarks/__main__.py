@@ -6,7 +6,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from benchmarks import against, at_scale, chart, streams
+from benchmarks import against, at_scale, chart, operating, streams
 from benchmarks.measuring import Standing, in_turns, json_body, print_table
 from benchmarks.targets import CONTENDERS, TARGETS, Target
 
@@ -18,7 +18,7 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=2.0, help="of each run")
     parser.add_argument(
-        "--only", default="", help="a pattern for the rows to run, 'scale' or 'idle'"
+        "--only", default="", help="a pattern for the rows to run, 'scale', 'idle' or 'find'"
     )
     parser.add_argument("--folder", help="where the files go; it should be on a real disk")
     parser.add_argument("--chart", type=Path, help="write the chart to this SVG file")
@@ -45,6 +45,8 @@ def main() -> None:
         if re.search(flags.only, "idle"):
             streams.at_rest(Path(folder), seconds=10 * flags.seconds)
             streams.claim_beside(Path(folder), 1_000_000, rounds=2_000)
+        if re.search(flags.only, "find"):
+            operating.among(Path(folder), 1_000_000, rounds=200)
         if flags.bodies:
             streams.on_disk(Path(folder), flags.bodies)
 

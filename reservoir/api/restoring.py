@@ -37,7 +37,7 @@ from reservoir.storage.queue.arrivals import Arrival, Past
 Done = TypeVar("Done", Replayed, Imported)
 
 # Each event takes several statements, and live senders wait for the commit.
-STEP_EVENTS = 250
+STEP_EVENTS = 100
 STEP_BYTES = 4 * MIB
 
 
