@@ -267,6 +267,33 @@ tests:
               summary: "capped forgets idempotency keys early."
               runbook_url: docs/runbook.md#reservoirkeysshortened
 
+  - name: a pause that lasts fires once, and a short one does not
+    interval: 1m
+    input_series:
+      - series: 'reservoir_stream_delivery_paused{instance="forgotten", stream="a"}'
+        values: "1x60"
+      - series: 'reservoir_stream_delivery_paused{instance="deployed", stream="a"}'
+        values: "0x30 1x30"
+      - series: 'reservoir_limiting{instance="shut", reason="paused"}'
+        values: "1x60"
+      - series: 'reservoir_stream_limiting{instance="shut", stream="default", reason="paused"}'
+        values: "1x60"
+    alert_rule_test:
+      - alertname: ReservoirDeliveryPaused
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: forgotten, stream: a }
+            exp_annotations:
+              summary: "Delivery of a on forgotten has been paused for an hour."
+              runbook_url: docs/runbook.md#reservoirdeliverypaused
+      - alertname: ReservoirRefusing
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: shut, stream: default, reason: paused }
+            exp_annotations:
+              summary: "shut is refusing events in default: paused."
+              runbook_url: docs/runbook.md#reservoirrefusing
+
   - name: a wrong secret fires, and neither one slip nor a scanner does
     interval: 1m
     input_series:

@@ -15,11 +15,11 @@ groups:
       # What shuts every stream, such as the disk, is taken from the file's series, to fire once.
       - alert: ReservoirRefusing
         expr: |
-          reservoir_stream_limiting{reason=~"pending_.+|dead_letters"} == 1
+          reservoir_stream_limiting{reason=~"pending_.+|dead_letters|paused"} == 1
           or
           rate(reservoir_stream_refusals_total{reason=~"pending_.+|dead_letters|overloaded"}[2m]) > 0
           or
-          reservoir_limiting{reason!~"pending_.+|dead_letters"} == 1
+          reservoir_limiting{reason!~"pending_.+|dead_letters|paused"} == 1
           or
           rate(reservoir_refusals_total{reason=~"disk_.+"}[2m]) > 0
         for: 3m
@@ -80,6 +80,15 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} has held an event in {{ $labels.stream }} for over 15 minutes."
           runbook_url: docs/runbook.md#reservoirbacklogold
+
+      - alert: ReservoirDeliveryPaused
+        expr: reservoir_stream_delivery_paused == 1
+        for: 1h
+        labels:
+          severity: warning
+        annotations:
+          summary: "Delivery of {{ $labels.stream }} on {{ $labels.instance }} has been paused for an hour."
+          runbook_url: docs/runbook.md#reservoirdeliverypaused
 
       - alert: ReservoirDownstreamFailing
         expr: reservoir_stream_forward_backing_off == 1
