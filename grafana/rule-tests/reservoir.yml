@@ -294,6 +294,22 @@ tests:
               summary: "shut is refusing events in default: paused."
               runbook_url: docs/runbook.md#reservoirrefusing
 
+  - name: a failed reload fires unless it is soon mended
+    interval: 1m
+    input_series:
+      - series: 'reservoir_config_last_reload_successful{instance="broken"}'
+        values: "0x5"
+      - series: 'reservoir_config_last_reload_successful{instance="mended"}'
+        values: "0 0 1x3"
+    alert_rule_test:
+      - alertname: ReservoirReloadFailed
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: broken }
+            exp_annotations:
+              summary: "broken could not reload, and runs on older settings."
+              runbook_url: docs/runbook.md#reservoirreloadfailed
+
   - name: a wrong secret fires, and neither one slip nor a scanner does
     interval: 1m
     input_series:

@@ -170,6 +170,15 @@ groups:
           summary: "The door of {{ $labels.stream }} on {{ $labels.instance }} refuses every proof."
           runbook_url: docs/runbook.md#reservoirdoorshut
 
+      - alert: ReservoirReloadFailed
+        expr: reservoir_config_last_reload_successful == 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} could not reload, and runs on older settings."
+          runbook_url: docs/runbook.md#reservoirreloadfailed
+
       - alert: ReservoirKeysShortened
         expr: reservoir_keys_shortened_to_seconds >= 0
         for: 15m

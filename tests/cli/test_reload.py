@@ -5,9 +5,7 @@ import itertools
 import json
 import signal
 import ssl
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -17,7 +15,8 @@ from reservoir import Reservoir
 from tests.forward.harness import Downstream, until
 from tests.support import free_port
 from tests.support.makers import GitHub, Sent
-from tests.support.server import Server, make_certificate, patched, wait_for
+from tests.support.server import Server, make_certificate, patched
+from tests.support.traffic import steadily
 
 SECRET = "hunter2-hunter2"
 IN_FORCE = "reservoir_config_last_reload_successful"
@@ -36,29 +35,6 @@ def figures(server, token=SECRET):
     families = text_string_to_metric_families(server.get("/metrics", bearer(token)).body.decode())
     samples = (sample for family in families for sample in family.samples)
     return {" ".join([each.name, *each.labels.values()]): each.value for each in samples}
-
-
-@contextmanager
-def steadily(*sends):
-    """Calls each with 0, 1, 2... in a thread. Gives what they return, and a wait for more."""
-    done, results = threading.Event(), [[] for _ in sends]
-
-    def repeat(send, into):
-        while not done.wait(0.002):
-            into.append(send(len(into)))
-
-    def wait_for_more():
-        marks = [len(each) + 2 for each in results]
-        wait_for(lambda: all(map(int.__le__, marks, map(len, results))), "more traffic")
-
-    with ThreadPoolExecutor() as pool:
-        running = [pool.submit(repeat, *each) for each in zip(sends, results, strict=True)]
-        try:
-            yield results, wait_for_more
-        finally:
-            done.set()
-            for each in running:
-                each.result()
 
 
 def test_a_token_a_secret_and_the_certificate_are_rotated_with_no_request_refused(
