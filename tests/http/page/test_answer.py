@@ -28,7 +28,7 @@ async def test_an_empty_page_says_how_to_send_an_event_and_then_follows_it(disk,
     await expect(free).to_have_attribute("aria-valuenow", "10")
 
     await deliver(server.buffer, [b"x"] * 30)
-    await tab.later()
+    await tab.later(1)
     await tab.answers("good", ARRIVING)
     await expect(tab("#first-event")).to_be_hidden()
     await tab.shows("#streams .flow", re.compile(r"^[1-9][\d.]* in[1-9][\d.]* out$"))
@@ -104,8 +104,13 @@ async def test_a_stream_is_paused_after_a_question_and_a_pause_is_never_green(se
     await tab.agree("Pause delivery for orders?")
     await tab.answers("warn", "Delivery of orders is paused", f"Since {START}")
     assert not (await server.buffer.snapshot()).delivery_paused_at
-    await tab.button("Resume delivery").dblclick()
+    await tab.button("Resume delivery").click()
     await tab.answers("good", ARRIVING)
+    # The second half of a slow double click, on what has become "Pause delivery".
+    await tab.button("Pause delivery", "tr[data-key=orders]").hover()
+    await tab.page.mouse.down(click_count=2)
+    await tab.page.mouse.up(click_count=2)
+    await expect(tab("#confirm")).to_be_hidden()
 
     await tab.button("Pause all ingress").click()
     await tab.agree("Pause ingress for every stream?")

@@ -76,7 +76,7 @@ async def test_on_a_phone_pages_turn_both_ways_and_nothing_moves_under_the_finge
 
 
 async def test_a_link_opens_an_event_whole_and_as_wide_as_a_phone(server, tab):
-    text, binary = b"long " * 10_000 + b"end", b"\xff\x00PNG" + bytes(range(256))
+    text, binary = b"long " * 10_000 + b"end", b"\xff\x00PNG" + bytes(range(256)) * 257
     await server.buffer.append(text, key="order-1", headers={"X-Trace": "abc"})
     await server.buffer.dead_letter(await server.buffer.claim(1), error="went wrong")
     await server.buffer.append_many([binary, b'{"n":12345678901234567890,"s":"a, {b}","e":[]}'])
@@ -87,8 +87,11 @@ async def test_a_link_opens_an_event_whole_and_as_wide_as_a_phone(server, tab):
     body = tab("#event .body pre")
     assert await body.text_content() == text.decode()
     assert (await body.bounding_box())["width"] > 340
+    await tab.page.keyboard.press("End")
+    await expect(tab("#event .facts")).not_to_be_in_viewport()
 
     await tab.open(server.url, "event=2")
+    await tab.button("Show it").click()
     await tab.shows("#event .body", "000000  ff 00 50 4e 47", "fd fe ff")
     async with tab.page.expect_download() as download:
         await tab.button("Download").click()

@@ -66,6 +66,19 @@ async def test_it_asks_for_the_token_and_forgets_the_data_with_it(serve, tab):
     assert await tab.page.evaluate("sessionStorage.length") == 0
 
 
+async def test_a_token_that_stops_working_takes_the_data_with_it(serve, tab):
+    server = await serve(HttpSettings(access=Access(operate_token="sesame")))
+    await bury(server.buffer, [b"x"], error="private")
+    await tab.open(server.url)
+    await tab("#token").fill("sesame")
+    await tab("#token").press("Enter")
+    await tab.shows("#verdict", "private")
+    await tab.page.evaluate("sessionStorage.setItem('reservoir-token', 'outdated')")
+    await tab.later(1)
+    await tab.shows("#verdict", "Token not accepted")
+    assert "private" not in await tab.page.content()
+
+
 async def test_a_page_from_another_origin_can_read_and_change_nothing(stack, server, tab):
     async def blank(request):
         return web.Response(text="<p>elsewhere", content_type="text/html")
