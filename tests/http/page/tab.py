@@ -12,6 +12,8 @@ PHONE = {"width": 390, "height": 844}
 class Tab:
     def __init__(self, page):
         self.page = page
+        self.requests = []
+        self.logged = []
 
     def __call__(self, selector):
         return self.page.locator(selector)

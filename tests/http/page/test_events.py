@@ -57,7 +57,7 @@ async def test_on_a_phone_pages_turn_both_ways_and_nothing_moves_under_the_finge
     assert (await tab("#verdict").bounding_box())["height"] < 400
     assert await tab.page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
 
-    await tab("#next-page").scroll_into_view_if_needed()
+    await tab("#next-page").evaluate("button => button.scrollIntoView({block: 'end'})")
     place = await tab("#next-page").bounding_box()
     for seqs in (range(17, 2, -1), [2, 1], [2, 1]):
         await tab.page.mouse.click(place["x"] + 20, place["y"] + 20)
@@ -133,12 +133,11 @@ async def test_a_changing_list_keeps_the_open_body_and_the_focus_but_no_old_erro
 
 async def test_a_double_click_redrives_one_event_once_and_the_notice_clears(server, tab):
     await bury(server.buffer, [b"one", b"two", b"three"])
-    posts = []
-    tab.page.on("request", lambda request: request.method == "POST" and posts.append(request))
     await tab.open(server.url, "state=dead_letter&event=1")
     await tab.button("Redrive", "#event").dblclick()
     await tab.notifies("good", "1 dead letter redriven")
     await tab.shows("#event .state", "Pending")
+    posts = [request for request in tab.requests if request.method == "POST"]
     assert (len(posts), await seqs_of(server.buffer, "dead_letter")) == (1, [2, 3])
     await tab.later(9)
     await expect(tab(".notice")).to_have_count(0)

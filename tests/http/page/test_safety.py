@@ -17,18 +17,14 @@ async def test_under_a_prefix_it_works_and_asks_for_nothing_outside(stack, open_
     host = web.Application()
     host.add_subapp("/buffer", create_app(buffer))
     url = str((await stack.enter_async_context(TestServer(host))).make_url("/buffer"))
-    fetched, logged = [], []
-    tab.page.on("request", lambda request: fetched.append(request.url))
-    tab.page.on("console", lambda message: logged.append(message.text))
 
     await tab.page.goto(url)
     await tab("#list a").click()
     await tab.shows("#event .body", "a letter")
     await tab.button("Redrive", "#event").click()
     await tab.notifies("good", "redriven")
-    assert fetched
-    assert [each for each in fetched if not each.startswith(url)] == []
-    assert logged == []
+    assert {request.url[: len(url)] for request in tab.requests} == {url}
+    assert tab.logged == []
 
 
 async def test_an_events_text_stays_text(server, tab):
@@ -47,8 +43,6 @@ async def test_an_events_text_stays_text(server, tab):
 async def test_it_asks_for_the_token_and_forgets_the_data_with_it(serve, tab):
     server = await serve(HttpSettings(access=Access(operate_token="sesame")))
     await bury(server.buffer, [b"private"], error="private")
-    fetched = []
-    tab.page.on("request", lambda request: fetched.append(request.url))
     await tab.open(server.url, "contains=private&event=1")
     await tab.shows("#verdict", "Locked")
     for token, answer in (("barley", "Token not accepted"), ("sesame", "1 dead letter")):
@@ -56,7 +50,7 @@ async def test_it_asks_for_the_token_and_forgets_the_data_with_it(serve, tab):
         await tab("#token").press("Enter")
         await tab.shows("#verdict", answer)
     await tab.shows("#event .body", "private")
-    assert not any("sesame" in url for url in fetched)
+    assert not any("sesame" in request.url for request in tab.requests)
 
     await tab.button("Close").click()
     await tab("#forget").click()
