@@ -72,6 +72,12 @@ class Listener:
                 f"it would take no token to {' or '.join(opened)}, and a reload never opens a "
                 "server up. Put the token back, or restart"
             )
+        for name, door in self.settings.doors.items():
+            if door.secrets and not settings.doors.get(name, door).secrets:
+                raise InvalidRequest(
+                    f"the door of {name} would take no secret, and a reload never opens a "
+                    "server up. Put its sender back, or restart"
+                )
 
         def switch_over() -> None:
             gate._switch_to(settings, guard)

@@ -146,6 +146,15 @@ def test_bad_settings_change_nothing_and_say_why(db, config, tmp_path):
     assert started[loaded_at] == failed[loaded_at] < mended[loaded_at]
 
 
+def test_a_reload_takes_no_doors_proof_away(db, config):
+    config.write_text(f'[streams.hooks]\nsender = "github"\nsecrets = ["{SECRET}"]')
+    with Server(db, "--config", config) as server:
+        config.write_text('[streams.hooks]\nsender = "none"')
+        why = server.reload()
+        assert server.post("/in/hooks", 1).status == 401
+        assert "never opens" in why and "hooks" in why
+
+
 async def test_destinations_and_streams_change_with_no_event_lost_or_repeated(db, config):
     downstream, answer = Downstream(), asyncio.Event()
     keys = ["whsec_b2xkLWtleS1vbGQta2V5", "whsec_bmV3LWtleS1uZXcta2V5"]
