@@ -15,6 +15,8 @@ from reservoir.storage.context import Write
 from reservoir.storage.ledger.books import no_such_stream
 from reservoir.storage.queue import event_rows, keys, retention, search
 from reservoir.storage.queue.keys import KnownKey
+from reservoir.storage.space.headroom import pages_beyond_file
+from reservoir.storage.sqlite.database import PAGE_BYTES
 from reservoir.storage.sqlite.schema import on
 
 _GIVE_STATE = f"""INSERT INTO reservoir_states
@@ -45,6 +47,8 @@ def admit(write: Write, arrivals: Sequence[Arrival]) -> tuple[list[bool], Reserv
     Says of each before that one whether it was stored, or had an id that its stream knows.
     """
     write.relatch_disk()
+    # Earlier steps may still be in the WAL alone, and the file has yet to grow by their pages.
+    write.disk_admitted += pages_beyond_file(write.db) * PAGE_BYTES
     stored: list[bool] = []
     for arrival in arrivals:
         if not (stream := write.books.streams.get(arrival.stream)):

@@ -1,8 +1,10 @@
 """Making, copying to and dropping streams when there is little room or none."""
 
+import json
+
 import pytest
 
-from reservoir import Limits, NewEvent, Reservoir, ReservoirError, StorageFailed
+from reservoir import Limits, NewEvent, Reservoir, ReservoirError, StorageFailed, Unfinished
 from reservoir.model.streams import MAX_STREAMS
 from reservoir.storage.ledger import streams
 from tests.storage.space.backlog import FEW, Backlog, assert_reopens, maintain, opened
@@ -104,3 +106,25 @@ def test_a_dropped_stream_keeps_its_place_until_it_has_been_deleted(path, monkey
             buffer.stream("new")
         maintain(buffer)
         assert buffer.stream("new").events() == []
+
+
+@pytest.mark.parametrize("state", ["pending", "dead_letter"])
+def test_an_import_spares_the_headroom_and_a_full_disk_can_be_paused(disk, state):
+    with FEW.store(opened(disk)) as buffer:
+        fields = json.loads(next(buffer.export_events()))
+        fields.pop("body_base64", None)
+        # Neither the error nor the id counts towards an event's size.
+        fields |= {"state": state, "body": "", "error": "e" * 9_000}
+        lines = (json.dumps(fields | {"id": f"{n:0128}", "key": f"{n}"}) for n in range(9_000))
+        maintain(buffer)
+        disk.fill(leaving=3 * MIB)
+        with pytest.raises(Unfinished, match="storage_full"):
+            buffer.import_events(f"{line}\n".encode() for line in lines)
+        assert_keeps_its_headroom(buffer, disk)
+
+        with disk.kept_full():
+            buffer.pause("delivery")
+            assert buffer.claim() == []
+            buffer.resume("delivery")
+            assert buffer.ack(buffer.claim(5)) == 5
+        assert buffer.check() == []
