@@ -50,7 +50,7 @@ def replay(engine: Engine, filters: Filters, wait_seconds: float) -> Iterator[Re
     if len(search.states) < len(STATES) and search.states != {DELIVERED}:
         raise InvalidRequest("only delivered events are replayed; a dead letter is redriven")
     search = replace(search, states=frozenset([DELIVERED]))
-    return _saying_how_far(engine, _replay(engine, search, wait_seconds))
+    return _saying_how_far(engine, _warning_of_doubles(_replay(engine, search, wait_seconds)))
 
 
 def shortfall(done: Replayed, filters: Filters) -> ReservoirError | None:
@@ -61,7 +61,9 @@ def shortfall(done: Replayed, filters: Filters) -> ReservoirError | None:
         problems.append(f"the oldest asked for are no longer kept (those accepted up to {when})")
     if done.damaged:
         problems.append(f"{done.damaged} were left out as damaged")
-    named = len(set(filters.get("seqs") or ())) or bool(filters.get("key") or filters.get("id"))
+    # One that goes on where another stopped is not asked for those before its `after`.
+    seqs = {seq for seq in filters.get("seqs") or () if seq > (filters.get("after") or 0)}
+    named = len(seqs) or bool(filters.get("key") or filters.get("id"))
     if (missing := named - done.count - done.damaged) > 0:
         problems.append(f"{missing} of those named are not delivered events that are still kept")
     if not problems:
@@ -94,6 +96,19 @@ def _saying_how_far(engine: Engine, steps: Iterator[Done]) -> Iterator[Done]:
     except ReservoirError as error:
         if done and done.count:
             raise Unfinished(error, done) from error
+        raise
+
+
+def _warning_of_doubles(steps: Iterator[Replayed]) -> Iterator[Replayed]:
+    """The usual advice after a failed sync relies on keys, which a replay passes."""
+    try:
+        yield from steps
+    except ReservoirError as error:
+        if error.reason == "outcome_unknown":
+            error.action = (
+                f"Check the disk. Up to {STEP_EVENTS} more may be stored: look with "
+                "`reservoir events list --newest-first` before you go on, or accept the doubles."
+            )
         raise
 
 

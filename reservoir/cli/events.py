@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from io import BufferedReader
 from itertools import islice
@@ -158,7 +159,7 @@ def replay(
     if everything and chosen:
         raise click.UsageError("name the events by seq, or pass --all, but not both")
     signals: list[int] = []
-    done = Replayed(after=0, before=0)
+    done, times = Replayed(after=0, before=0), _as_fixed_times(filters)
     with (
         settings.open_to_change() as buffer,
         # A signal waits for the commit under way, or the advice on going on would be wrong.
@@ -167,17 +168,31 @@ def replay(
         try:
             for done in restoring.replay(engine_of(buffer), filters, wait_seconds):
                 if signals:
-                    raise _stopped(CommandFailed("interrupted.", EXIT_INTERRUPTED), done)
+                    raise _stopped(CommandFailed("interrupted.", EXIT_INTERRUPTED), done, times)
         except Unfinished as error:
-            raise _stopped(CommandFailed.of(error), done) from None
+            if error.reason == "outcome_unknown":  # so nobody knows where to go on
+                click.echo(f"Replayed {counted(done.count, 'event')}.")
+                raise
+            raise _stopped(CommandFailed.of(error), done, times) from None
     click.echo(f"Replayed {counted(done.count, 'event')}.")
     if why := restoring.shortfall(done, filters):
         raise why
 
 
-def _stopped(failure: CommandFailed, done: Replayed) -> CommandFailed:
+def _as_fixed_times(filters: Filters) -> str:
+    """The flags that say how long ago, as they are now. Later they would choose other events."""
+    flags = []
+    for name, ago in filters.items():
+        if isinstance(ago, timedelta):
+            at = datetime.fromtimestamp(max(time.time() - ago.total_seconds(), 0), UTC)
+            flags.append(f"--{name} {at:%Y-%m-%dT%H:%M:%S.%fZ}")
+    return " ".join(flags)
+
+
+def _stopped(failure: CommandFailed, done: Replayed, times: str) -> CommandFailed:
     click.echo(f"Replayed {counted(done.count, 'event')}.")
-    advice = f"To go on, add --after {done.after} --before {done.before}."
+    advice = f"To go on, add --after {done.after} --before {done.before}"
+    advice += f", and change the time to {times}." if times else "."
     if done.removed_until:
         advice += f" Some accepted up to {time_text(done.removed_until)} are no longer kept."
     return CommandFailed(f"{failure} {advice}", failure.exit_code)

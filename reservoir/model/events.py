@@ -90,7 +90,8 @@ class Replayed:
     damaged: int = 0  # left out
     # Set if some that were asked for may be gone: retention took events accepted up to this time.
     removed_until: float | None = None
-    # To go on with a replay that stopped, pass these two with the same filters.
+    # To go on with a replay that stopped, pass these two with the same filters. A timedelta is not
+    # the same later, so give its times as datetimes.
     after: int
     before: int
 

@@ -1,12 +1,16 @@
 """The commands `events`, `limits`, `pause` and `resume`."""
 
 import json
+import re
 import signal
 import subprocess
+import time
+from itertools import chain
 
 import pytest
 
 from reservoir import Limits, Reservoir, Retention
+from tests.faults.disk import Disk, fault_points
 from tests.support import noise
 from tests.support.server import COMMAND, environment
 
@@ -105,6 +109,44 @@ def test_a_replay_that_stops_says_how_to_go_on(run):
     assert (stopped.out, "--after 1 --before 4" in stopped.error) == ("Replayed 1 event.\n", True)
     run("limits --stream orders --max-pending-rows off")
     assert run("events replay --all --after 1 --before 4").out == "Replayed 1 event.\n"
+
+
+def follow(advice, run, command):
+    """Runs the command again as the advice says: its flags take the place of the command's."""
+    flags = dict(re.findall(r"(--[a-z]+) (\S*[0-9a-zZ])", f"{command} {advice.split('go on')[1]}"))
+    return run(command.split(" --")[0], *chain(*flags.items()))
+
+
+def test_going_on_later_skips_none_that_have_aged_meanwhile(run, monkeypatch):
+    run("limits --stream orders --max-pending-rows 1")
+    stopped = run("events replay --since 1h")
+    run("limits --stream orders --max-pending-rows off")
+    later = time.time() + 7_200
+    monkeypatch.setattr(time, "time", lambda: later)
+    assert follow(stopped.error, run, "events replay --since 1h")[:2] == (0, "Replayed 1 event.\n")
+
+
+def test_going_on_with_named_events_does_not_miss_those_already_replayed(run):
+    run("limits --stream orders --max-pending-rows 1")
+    stopped = run("events replay 1 2")
+    run("limits --stream orders --max-pending-rows off")
+    assert follow(stopped.error, run, "events replay 1 2")[:2] == (0, "Replayed 1 event.\n")
+
+
+def test_after_a_failed_sync_no_advice_promises_a_replay_without_doubles(cli, tmp_path):
+    with Disk(tmp_path) as disk:
+        with Reservoir.open(path := disk.new_path()) as buffer:
+            buffer.append_many([b"x"] * 150)
+            buffer.ack(buffer.claim(150))
+            start, doubtful = disk.moment(path), {}
+        for fault in fault_points(disk, "sync"):
+            with fault:
+                outcome = cli("events", "replay", "--all", "--db", start.after_kill())
+            if outcome.status and "outcome_unknown" in outcome.err:
+                doubtful[outcome.out] = outcome.err
+    assert "Replayed 100 events.\n" in doubtful
+    for error in doubtful.values():
+        assert "--newest-first" in error and "--after" not in error and "same key" not in error
 
 
 def test_an_export_makes_a_new_file_with_the_same_events(run, cli, tmp_path):
