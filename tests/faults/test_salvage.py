@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from reservoir import Limits, Reservoir, ReservoirError
+from reservoir import Limits, NewEvent, Reservoir, ReservoirError
 from reservoir.storage.salvage.rescue import salvage
 from tests.faults.contents import drain, summary, verified
 from tests.faults.damaging import (
@@ -74,6 +74,18 @@ def test_a_sound_file_is_copied_whole_with_states_keys_streams_and_settings(path
         assert buffer.append(b'{"n": 1}', key="key-1").duplicate
         assert buffer.append(b"new").seq == 201
         assert (buffer.check(), buffer.snapshot().ledger_repairs) == ([], 0)
+
+
+def test_importing_again_after_a_salvage_restores_the_lost_and_doubles_none(path, tmp_path, new):
+    with Reservoir.open(tmp_path / "old.db") as old, Reservoir.open(path) as buffer:
+        old.append_many(NewEvent(noise(300, n), key=f"key-{n}") for n in range(60))
+        lines = list(old.export_events())
+        buffer.import_events(lines)
+    zero(path, pages_of(path, "reservoir_events", "leaf")[2])
+    lost = 60 - salvage(path, new).events
+    with Reservoir.open(new) as buffer:
+        assert buffer.import_events(lines).count == lost > 0
+        assert len({event.id for event in buffer.find()}) == buffer.snapshot().pending_rows == 60
 
 
 def test_callers_tables_are_copied_with_all_that_belongs_to_them(path, new):
