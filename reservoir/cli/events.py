@@ -43,8 +43,8 @@ def _states(text: str) -> list[str]:
 _FILTERS: dict[str, tuple[Callable[[str], Any], str, str]] = {
     "stream": (STREAM.parse, "NAME", "Only this stream, and not all."),
     "state": (_states, "STATE,...", "Any of pending, replaying, delivered and dead_letter."),
-    "key": (VERBATIM.parse, "KEY", "With this idempotency key."),
-    "id": (VERBATIM.parse, "ID", "With this id."),
+    "key": (VERBATIM.parse, "KEY", "With this idempotency key, such as a sender's own id."),
+    "id": (VERBATIM.parse, "ID", "With this id, which the reservoir gave it."),
     "since": (MOMENT.parse, "WHEN", "Accepted from then on: 1h (ago), or 2026-01-31T12:00Z."),
     "until": (MOMENT.parse, "WHEN", "Accepted before then."),
     "contains": (VERBATIM.parse, "TEXT", "With exactly this text in the body or the key."),
@@ -91,6 +91,8 @@ def list_(
             click.echo("No events.")
             if filters["key"]:
                 click.echo("A key that has been forgotten is found by --contains.", err=True)
+            if filters["id"]:
+                click.echo("A sender's own id, such as a delivery's, is found by --key.", err=True)
 
 
 @events.command(cls=ReservoirCommand)
@@ -112,6 +114,8 @@ def show(settings: CliSettings, seq: int, as_json: bool, raw: bool, stream: str 
 @json_lines_option
 def tail(settings: CliSettings, limit: int, as_json: bool, **filters: Unpack[Filters]) -> None:
     """List the newest events, and then each that is accepted, until Ctrl-C."""
+    if filters["state"]:
+        click.echo("Each new event is looked at once, so a later state is missed.", err=True)
     with settings.open_read_only() as buffer, suppress(KeyboardInterrupt):
         newest = finding.newest_seq(engine_of(buffer))
         before = min(newest + 1, filters["before"] or newest + 1)
@@ -154,7 +158,7 @@ def replay(
         v is None for n, v in filters.items() if n not in ("stream", "state")
     ):
         raise click.UsageError(
-            "choose the events by seq or with a filter such as --since, or --all"
+            "choose delivered events by seq, --key, --since or the like, or pass --all"
         )
     if everything and chosen:
         raise click.UsageError("name the events by seq, or pass --all, but not both")
@@ -251,8 +255,12 @@ def _report(done: Imported) -> None:
     known = f" ({done.known:,} more had been stored before)" if done.known else ""
     click.echo(f"Imported {counted(done.count, 'event')}{known}.")
     if done.unmarked:
-        why = "had passed a door's proof, but will not be signed: that needs --trust"
-        click.echo(f"{done.unmarked:,} of them {why}.", err=True)
+        click.echo(
+            f"{done.unmarked:,} of them had passed a door's proof, but without --trust they will "
+            "not be signed afresh. Importing them here again cannot change that: use --trust, "
+            "with a new file.",
+            err=True,
+        )
 
 
 def _row(event: Event) -> str:

@@ -37,7 +37,7 @@ class LimitsSection(Section):
     target = "reservoir:Limits"
 
     max_event_bytes = Setting(SIZE.or_off(), "One event's size.")
-    max_pending_rows = Setting(COUNT.or_off(), "Events pending or replaying; 0 pauses ingress.")
+    max_pending_rows = Setting(COUNT.or_off(), "Events pending or replaying; 0 refuses all.")
     max_pending_bytes = Setting(SIZE.or_off(), "The sum of their sizes.")
     resume_ratio = Setting(
         values.NUMBER, "Below 1: after a quota refusal, stay shut until usage falls to this share."

@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import get_args
 
 import click
 from rich.console import Console, Group
@@ -17,6 +18,7 @@ from reservoir.cli.event_text import time_text
 from reservoir.cli.kit.terminal import counted, duration_text, percent_text, printable, size_text
 from reservoir.cli.settings import STREAM, CliSettings
 from reservoir.cli.sources import ReservoirCommand
+from reservoir.model.limits import Flow
 
 WATCH_INTERVAL_SECONDS = 1.0
 LABEL_CELLS = 19
@@ -77,10 +79,11 @@ def _posture(each: list[StreamSnapshot]) -> Iterator[Text]:
     for (reason, action), names in refusing.items():
         where = "" if len(names) == len(each) else printable(f" in {', '.join(names)}")
         yield from (Text(f"Refusing{where}: {reason}", "bold red"), Text(action))
-    if paused := {s.name: s.delivery_paused_at for s in each if s.delivery_paused_at}:
-        where = "" if len(paused) == len(each) else printable(f" in {', '.join(paused)}")
-        since = time_text(min(paused.values()))
-        yield Text(f"Delivery is paused{where}, since {since}", "bold yellow")
+    for flow in get_args(Flow):
+        if paused := {s.name: at for s in each if (at := getattr(s, f"{flow}_paused_at"))}:
+            where = "" if len(paused) == len(each) else printable(f" in {', '.join(paused)}")
+            since = time_text(min(paused.values()))
+            yield Text(f"{flow.title()} is paused{where}, since {since}", "bold yellow")
 
 
 def _gauges(snapshot: AnySnapshot) -> Iterator[tuple[str, float | None, str]]:

@@ -69,7 +69,11 @@ def _as_typed(now: Figures) -> Mapping[str, str]:
     }
 
 
-@click.command(cls=ReservoirCommand)
+class _FlowCommand(ReservoirCommand):
+    extra_argument_advice = "name a stream with --stream, and the file with --db"
+
+
+@click.command(cls=_FlowCommand)
 @_flow_argument
 @_stream_option
 def pause(settings: CliSettings, flow: Flow, name: str | None) -> None:
@@ -79,7 +83,7 @@ def pause(settings: CliSettings, flow: Flow, name: str | None) -> None:
     click.echo(f"Paused {flow} in {name or 'all streams'}.")
 
 
-@click.command(cls=ReservoirCommand)
+@click.command(cls=_FlowCommand)
 @_flow_argument
 @_stream_option
 def resume(settings: CliSettings, flow: Flow, name: str | None) -> None:

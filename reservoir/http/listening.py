@@ -80,6 +80,8 @@ class Listener:
                 )
 
         def switch_over() -> None:
+            if self.settings.access.operate_token and not settings.access.operate_token:
+                log.warning("there is no operate token any more, so nobody can use its routes")
             gate._switch_to(settings, guard)
             self._acceptor.tls = tls
 

@@ -252,4 +252,7 @@ def parse_query(request: web.Request, shape: type[Input]) -> Input:
     try:
         return msgspec.convert(query, shape, strict=False)
     except (msgspec.ValidationError, UnicodeEncodeError) as error:
-        raise InvalidRequest(f"in the query: {error}") from None
+        hint = "; a time looks like 2026-01-31T12:00:00Z, and + like %2B" * (
+            "RFC3339" in str(error)
+        )
+        raise InvalidRequest(f"in the query: {error}{hint}") from None

@@ -137,6 +137,16 @@ def over_quota(
     )
 
 
+def crowds_out_senders(stream: Usage, size: int) -> CapacityRefused | None:
+    """A replay is faster than any downstream. If it filled the quota, senders would be refused."""
+    for figure, wanted in (("pending_rows", 1), ("pending_bytes", size)):
+        limit, used = stream.quota(figure), getattr(stream, figure)
+        if limit is not None and used and 2 * (used + wanted) > limit:
+            detail = f"{used} {_UNITS[figure]} are pending, and a replay stops at half of the limit"
+            return _refused(stream, figure, f"{detail} of {limit}, to leave room", limit, used)
+    return None
+
+
 def no_room(disk: DiskState, available: int | None, cost: int) -> StorageFailed | None:
     if disk.headroom_spent:
         return storage_full(disk.headroom_spent)

@@ -18,7 +18,9 @@ REASONS = {
     "event_too_large": Reason(413, False, "Send a smaller event, or raise the limit."),
     "batch_too_large": Reason(413, False, "Split the batch, or raise the limit."),
     "idempotency_conflict": Reason(422, False, "Use a new key for a different body."),
-    "paused": Reason(503, True, "Retry later. An operator ends the pause with `reservoir resume`."),
+    "paused": Reason(
+        503, True, "Retry later. An operator ends it with `reservoir resume ingress`."
+    ),
     "pending_rows": Reason(503, True, _DRAIN),
     "pending_bytes": Reason(503, True, _DRAIN),
     "dead_letters": Reason(503, True, "Redrive or purge dead letters, or raise the limit."),

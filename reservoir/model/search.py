@@ -108,7 +108,7 @@ def _text(name: str, text: object) -> str | None:
 def _unix_time(name: str, moment: Moment | None, now: float) -> float | None:
     if isinstance(moment, datetime):
         if moment.tzinfo is None:
-            raise InvalidRequest(f"{name} has no time zone; for UTC, end it with Z")
+            raise InvalidRequest(f"{name} has no time zone; give one, as in 2026-01-31T00:00Z")
         return moment.timestamp()
     if isinstance(moment, timedelta):
         return now - checked_seconds(name, moment)

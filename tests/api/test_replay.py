@@ -2,6 +2,8 @@
 
 from datetime import timedelta
 
+import pytest
+
 from reservoir import CapacityRefused, Limits, NewEvent, Retention, Unfinished
 from reservoir.api import restoring
 from tests.faults.contents import drain, verified
@@ -54,7 +56,7 @@ def test_a_replay_that_meets_the_quota_says_how_far_it_got_and_can_go_on_without
     other, values = buffer.stream("other"), [b"%d" % n for n in range(20)]
     for value in values:
         delivered(other if int(value) % 3 else buffer, value)
-    other = buffer.stream("other", limits=Limits(max_pending_rows=4))
+    other = buffer.stream("other", limits=Limits(max_pending_rows=8))
     where, again, stops = {}, [], 0
     while where is not None:
         try:
@@ -70,6 +72,16 @@ def test_a_replay_that_meets_the_quota_says_how_far_it_got_and_can_go_on_without
         assert count == len(events)
         again += sorted(events, key=lambda event: event.seq)
     assert ([event.body for event in again], stops) == (values, 3)
+
+
+@pytest.mark.parametrize("limits", [Limits(max_pending_rows=10), Limits(max_pending_bytes=10)])
+def test_a_replay_leaves_half_of_the_quota_to_senders(buffer, limits):
+    delivered(buffer, *[b"x"] * 20)
+    buffer.set_limits(limits)
+    with pytest.raises(Unfinished, match="half"):
+        buffer.replay()
+    assert buffer.snapshot().admitting
+    assert len(buffer.append_many([b"y"] * 5)) == buffer.snapshot().pending_rows / 2
 
 
 def test_with_no_room_at_all_it_is_an_ordinary_refusal(buffer):

@@ -61,6 +61,8 @@ def test_list_takes_each_filter(run):
         ("events replay --stream orders", "--all"),
         ("events replay 1 --all", "not both"),
         ("pause delivery --stream typo", "typo"),
+        ("pause delivery orders", "--stream"),
+        ("resume", "ingress, delivery"),
         ("limits --stream typo --max-pending-rows 1", "typo"),
     ],
 )
@@ -200,5 +202,7 @@ def test_a_pause_is_shown_by_the_commands_that_look(run, db):
     with Reservoir.open(db) as buffer:
         buffer.append(b"x")
         assert (len(buffer.claim()), buffer.stream("orders").claim()) == (1, [])
-    run("resume delivery")
+    run("resume delivery"), run("pause ingress")
+    assert "Ingress is paused, since 20" in run("status").out
+    run("resume ingress")
     assert "paused" not in run("status").out

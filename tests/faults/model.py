@@ -4,7 +4,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import count
 
-from tests.faults.model_room import UNSETTLED, Refusal, Room, Stream
+from tests.faults.model_room import QUOTAS, UNSETTLED, Refusal, Room, Stream
 
 
 @dataclass
@@ -113,6 +113,9 @@ class Model(Room):
         self.unlatch([stream])
         if refusal := self.refusal([stream], 1, row.size, heeds_pause=False):
             return refusal
+        for figure, wanted in zip(QUOTAS, (1, row.size), strict=True):
+            if (held := stream.holds(figure)) and held + wanted > self.room(stream, figure) / 2:
+                return Refusal(figure, name)
         has_key = row.size > len(row.body)
         return len(self._store(stream, [row.body], [row.size], has_key and f"#{self.next_seq}"))
 

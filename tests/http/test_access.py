@@ -22,6 +22,7 @@ ROUTES = {
         "GET /v1/events",
         "GET /v1/events/{seq}",
         "GET /v1/events/{seq}/body",
+        "GET /v1/search",
         "GET /v1/export",
         "GET /v1/capacity",
         "GET /v1/limits",
@@ -35,7 +36,7 @@ for routes in ROUTES.values():
     routes += [
         r.replace("/v1", "/v1/streams/default") for r in routes if "/v1" in r and "." not in r
     ]
-ROUTES["operate"] += ["GET /v1/search", "GET /v1/doors", "POST /v1/import"]
+ROUTES["operate"] += ["GET /v1/doors", "POST /v1/import"]
 
 
 def bearer(role):

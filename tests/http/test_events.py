@@ -37,7 +37,8 @@ async def test_a_search_covers_all_streams_and_pages_both_ways(server):
     newest_first = await pages(server, "/v1/search?limit=2&newest_first=true", "before")
     assert newest_first == [[5, 4], [3, 2], [1], []]
     assert await pages(server, "/v1/events?") == [[1, 3], []]
-    assert await pages(server, "/v1/streams/orders/events?") == [[2, 4, 5], []]
+    for route in ("events", "search"):
+        assert await pages(server, f"/v1/streams/orders/{route}?") == [[2, 4, 5], []]
 
 
 async def test_each_filter_is_in_the_query(server, clock):

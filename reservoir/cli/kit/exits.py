@@ -46,7 +46,8 @@ def run_and_exit(group: click.Group, arguments: list[str] | None) -> NoReturn:
     except CommandFailed as error:
         failure = error
     except click.ClickException as error:
-        failure = CommandFailed(error.format_message(), error.exit_code)
+        # click gives each of an argument's choices a line.
+        failure = CommandFailed(error.format_message().replace("\n\t", " "), error.exit_code)
     except click.Abort:
         failure = CommandFailed("interrupted", EXIT_INTERRUPTED)
     except (ReservoirError, OSError) as error:

@@ -41,21 +41,19 @@ class EventRoutes:
         self._gate = gate
 
     def routes(self) -> list[Route]:
-        return [
-            *streams.for_every_stream(
-                Route("GET", "/v1/events", self._of_one_stream, role="operate"),
-                Route("GET", "/v1/events/{seq}", self._one, role="operate"),
-                Route("GET", "/v1/events/{seq}/body", self._body, role="operate"),
-                Route("GET", "/v1/export", self._export, role="operate"),
-            ),
-            Route("GET", "/v1/search", self._of_all_streams, role="operate"),
-        ]
+        return streams.for_every_stream(
+            Route("GET", "/v1/events", self._of_one_stream, role="operate"),
+            Route("GET", "/v1/search", self._of_any_streams, role="operate"),
+            Route("GET", "/v1/events/{seq}", self._one, role="operate"),
+            Route("GET", "/v1/events/{seq}/body", self._body, role="operate"),
+            Route("GET", "/v1/export", self._export, role="operate"),
+        )
 
     async def _of_one_stream(self, request: web.Request, body: bytes) -> web.Response:
         return await self._page(request, (await streams.of_request(self._buffer, request)).name)
 
-    async def _of_all_streams(self, request: web.Request, body: bytes) -> web.Response:
-        return await self._page(request, None)
+    async def _of_any_streams(self, request: web.Request, body: bytes) -> web.Response:
+        return await self._page(request, await streams.one_or_all(self._buffer, request))
 
     async def _page(self, request: web.Request, stream: str | None) -> web.Response:
         asked = parse_query(request, EventsQuery)

@@ -62,7 +62,9 @@ _OPERATIONS = {
     "GET /v1/events": _Operation(
         "listEvents", "Look at events without claiming them.", m.EventsQuery, m.EventPage
     ),
-    "GET /v1/search": _Operation("search", "The same, in all streams.", m.EventsQuery, m.EventPage),
+    "GET /v1/search": _Operation(
+        "search", "The same, but of all streams.", m.EventsQuery, m.EventPage
+    ),
     "GET /v1/events/{seq}": _Operation("getEvent", "One event, whole.", None, StoredEvent, (404,)),
     "GET /v1/events/{seq}/body": _Operation(
         "getBody", "Its exact bytes, to download.", None, "application/octet-stream", (404, 409)

@@ -103,6 +103,7 @@ def _outcome(why: ReservoirError | None) -> dict[str, Any]:
 
 
 def _named(kind: type[Stored], values: dict[str, Any]) -> Stored:
-    if unknown := values.keys() - {each.name for each in fields(kind)}:
-        raise InvalidRequest(f"in the body: {kind.__name__.lower()} has no {min(unknown)!r}")
+    known = [each.name for each in fields(kind)]
+    if unknown := values.keys() - known:
+        raise InvalidRequest(f"in the body: {min(unknown)!r} is not among {', '.join(known)}")
     return kind(**values)

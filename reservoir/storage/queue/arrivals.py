@@ -56,7 +56,7 @@ def admit(write: Write, arrivals: Sequence[Arrival]) -> tuple[list[bool], Reserv
         past = arrival.past
         if past and _knows(write, stream, past.id):
             stored.append(False)
-        elif refusal := _refusal(write, stream, past.state if past else PENDING, arrival.row[0]):
+        elif refusal := _refusal(write, stream, past, arrival.row[0]):
             return stored, refusal
         else:
             _store(write, stream, arrival)
@@ -68,13 +68,14 @@ def _knows(write: Write, stream: Usage, id: str) -> bool:
     return bool(keys.imported_as(write, stream, id) or search.with_id(write, stream, id))
 
 
-def _refusal(write: Write, stream: Usage, state: int, size: int) -> ReservoirError | None:
+def _refusal(write: Write, stream: Usage, past: Past | None, size: int) -> ReservoirError | None:
     if too_large := admission.oversize(stream.terms, [size]):
         return too_large
-    free = write.free_after_admitted()
+    state, free = past.state if past else PENDING, write.free_after_admitted()
     if state == PENDING:
         admission.relatch(stream)
-        return admission.refusal([stream], write.ledger, free, 1, size, heeds_pause=False)
+        refusal = admission.refusal([stream], write.ledger, free, 1, size, heeds_pause=False)
+        return refusal or (None if past else admission.crowds_out_senders(stream, size))
     if state == DEAD_LETTER and (full := admission.past_dead_letters(stream, 1, size)):
         return full
     return admission.disk_refusal(
