@@ -5,6 +5,9 @@ NEWEST_PYTHON ?= python3.14
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
+# Many images set this. Each of the hundreds of processes in the tests would compile the source anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: serve test test-lowest test-newest compat lint wheel-check bench soak
 
 serve: .venv/has-package

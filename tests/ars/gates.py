@@ -310,7 +310,8 @@ def private_imports(package):
         name: set(importlib.import_module(name).__all__)
         for name in ("reservoir", "reservoir.http", "reservoir.metrics")
     }
-    plumbing = ("reservoir.cli.kit", "reservoir.files", "reservoir.model.json_text")
+    shared = ("cli.kit", "files", "http.listening", "model.json_text")
+    plumbing = tuple(f"reservoir.{name}" for name in shared)
     return sorted(
         f"{module}: {source}.{name}"
         for module, pairs in imports_of(package).items()

@@ -177,7 +177,7 @@ async def test_redrive_all_asks_first_and_a_part_is_not_called_success(server, t
 
 
 async def test_a_replay_takes_what_the_search_finds_and_says_if_it_stopped(serve, tab):
-    server = await serve(max_pending_rows=4)
+    server = await serve(max_pending_rows=8)
     await deliver(server.buffer, [b"red 1", b"blue", b"red 2", b"red 3"])
     await tab.open(server.url, "event=2")
     await tab.button("Replay", "#event").click()
@@ -188,5 +188,5 @@ async def test_a_replay_takes_what_the_search_finds_and_says_if_it_stopped(serve
     await tab.open(server.url, "state=delivered&contains=red&since=2027-01-15T00:00:00Z")
     await tab.button("Replay all").click()
     await tab.agree(re.compile("every delivered event that this search finds"))
-    await tab.notifies("warn", "Only partly done: 2 replayed", "limit of 4")
+    await tab.notifies("warn", "Only partly done: 2 replayed", "limit of 8")
     assert await server.stored("pending") == [b"blue", b"new", b"red 1", b"red 2"]
