@@ -27,7 +27,7 @@ class Tab:
 
     async def shows(self, selector, *texts):
         for text in texts:
-            await expect(self(selector)).to_contain_text(text)
+            await expect(self(selector)).to_contain_text(text, use_inner_text=True)
 
     async def answers(self, tone, *texts):
         """The answer at the top has that tone, and those words."""

@@ -31,7 +31,7 @@ async def test_an_empty_page_says_how_to_send_an_event_and_then_follows_it(disk,
     await tab.later(1)
     await tab.answers("good", ARRIVING)
     await expect(tab("#first-event")).to_be_hidden()
-    await tab.shows("#streams .flow", re.compile(r"^[1-9][\d.]* in[1-9][\d.]* out$"))
+    await tab.shows("#streams .flow", re.compile(r"^[1-9][\d.]* in\s+[1-9][\d.]* out$"))
 
 
 async def test_a_dead_or_rejecting_downstream_is_never_green(stack, server, clock, tab):

@@ -83,7 +83,9 @@ async def test_a_link_opens_an_event_whole_and_as_wide_as_a_phone(server, tab):
     [event] = await server.buffer.events(limit=1)
     await tab.page.set_viewport_size(PHONE)
     await tab.open(server.url, "event=1")
-    await tab.shows("#event", "order-1", event.id, "X-Traceabc", "went wrong", "long end")
+    await tab.shows(
+        "#event", "order-1", event.id, re.compile(r"X-Trace\s+abc"), "went wrong", "long end"
+    )
     body = tab("#event .body pre")
     assert await body.text_content() == text.decode()
     assert (await body.bounding_box())["width"] > 340
@@ -145,6 +147,7 @@ async def test_a_double_click_redrives_one_event_once_and_the_notice_clears(serv
     await tab.open(server.url, "event=2")
     await tab.button("Purge", "#event").click()
     await tab.agree("Purge 1 dead letter in default?")
+    await tab.notifies("good", "1 dead letter purged")
     await tab.shows("#event", "no longer kept")
     assert await seqs_of(server.buffer, "dead_letter") == [3]
 
