@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
-from datetime import UTC, datetime
 from functools import partial
 from itertools import chain
 from typing import TypeVar
@@ -22,7 +21,7 @@ from reservoir.engine.engine import Engine
 from reservoir.engine.waiting import Patience
 from reservoir.model import admission, batches, stored_event
 from reservoir.model.errors import InvalidEvent, InvalidRequest, ReservoirError, Unfinished
-from reservoir.model.events import STATES, Event, Imported, Replayed, is_damaged
+from reservoir.model.events import STATES, Event, Imported, Replayed, is_damaged, time_text
 from reservoir.model.json_records import Malformed, Record
 from reservoir.model.limits import MIB
 from reservoir.model.record_stream import MAX_RECORD_BYTES, read_records
@@ -57,7 +56,7 @@ def shortfall(done: Replayed, filters: Filters) -> ReservoirError | None:
     """Why a replay that ran to its end is still not all that was asked for."""
     problems = []
     if done.removed_until:
-        when = datetime.fromtimestamp(done.removed_until, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        when = time_text(done.removed_until)
         problems.append(f"the oldest asked for are no longer kept (those accepted up to {when})")
     if done.damaged:
         problems.append(f"{done.damaged} were left out as damaged")

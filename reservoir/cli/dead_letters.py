@@ -7,13 +7,14 @@ import click
 from reservoir import CapacityRefused, Event, Reservoir
 from reservoir.api.dead_letters import why_left
 from reservoir.cli import event_text
-from reservoir.cli.event_text import json_lines_option, limit_option, time_text
+from reservoir.cli.event_text import json_lines_option, limit_option
 from reservoir.cli.kit.exits import CommandFailed
 from reservoir.cli.kit.terminal import counted, printable, size_text
 from reservoir.cli.kit.values import COUNT
 from reservoir.cli.settings import CliSettings
 from reservoir.cli.sources import ReservoirCommand
 from reservoir.cli.streams import stream_option
+from reservoir.model.events import time_text
 from reservoir.model.stored_event import as_line
 from reservoir.model.streams import DEFAULT
 

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable, Iterable
-from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 import click
@@ -12,7 +11,7 @@ from reservoir import Event
 from reservoir.cli.kit.exits import CommandFailed
 from reservoir.cli.kit.terminal import printable
 from reservoir.cli.kit.values import COUNT
-from reservoir.model.events import is_damaged
+from reservoir.model.events import is_damaged, time_text
 from reservoir.model.stored_event import StoredEvent, as_line
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -73,7 +72,3 @@ def list_up_to(
         click.echo(row(event))
         shown, last = shown + 1, event.seq
     return shown
-
-
-def time_text(unix_time: float) -> str:
-    return datetime.fromtimestamp(unix_time, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

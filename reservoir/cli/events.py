@@ -18,7 +18,7 @@ from reservoir.api import finding, restoring
 from reservoir.api.asynchronous import engine_of
 from reservoir.cli import event_text
 from reservoir.cli.append import STORED_SECTIONS
-from reservoir.cli.event_text import Command, json_lines_option, limit_option, time_text
+from reservoir.cli.event_text import Command, json_lines_option, limit_option
 from reservoir.cli.kit.exits import EXIT_INTERRUPTED, CommandFailed
 from reservoir.cli.kit.stopping import handling_signals
 from reservoir.cli.kit.terminal import counted, printable, size_text
@@ -26,6 +26,7 @@ from reservoir.cli.kit.values import COUNT, DURATION, MOMENT, NAMES, VERBATIM
 from reservoir.cli.settings import STREAM, CliSettings
 from reservoir.cli.sources import ReservoirCommand
 from reservoir.engine import streams
+from reservoir.model.events import time_text
 from reservoir.model.record_stream import CHUNK_BYTES
 from reservoir.model.search import Filters
 from reservoir.model.stored_event import as_line

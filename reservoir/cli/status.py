@@ -14,10 +14,10 @@ from rich.text import Text
 
 from reservoir import Reservoir, Snapshot, Stream, StreamSnapshot
 from reservoir.cli import streams
-from reservoir.cli.event_text import time_text
 from reservoir.cli.kit.terminal import counted, duration_text, percent_text, printable, size_text
 from reservoir.cli.settings import STREAM, CliSettings
 from reservoir.cli.sources import ReservoirCommand
+from reservoir.model.events import time_text
 from reservoir.model.limits import Flow
 
 WATCH_INTERVAL_SECONDS = 1.0

@@ -47,7 +47,7 @@ def drop(settings: CliSettings, name: str, discard: bool) -> None:
     held = f"{last.pending_rows:,} pending and {counted(last.dead_letter_rows, 'dead letter')}"
     click.echo(f"Dropped {name}, with {held}." if discard else f"Dropped {name}.")
     if name in settings.streams:
-        again = "The settings still name it, so `serve` will make it again when it next starts."
+        again = "The settings still name it, so `serve` will make it again at a start or reload."
         click.echo(again, err=True)
 
 

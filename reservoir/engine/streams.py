@@ -61,12 +61,8 @@ def set_limits(
 ) -> None:
     """Those of the whole file. If they are already so, nothing is written."""
     check_types(limits, retention, compression)
-
-    def change(write: Write) -> None:
-        if (settings := write.settings.changed(limits, retention, compression)) != write.settings:
-            streams.change_file(write, settings)
-
-    engine.commit_alone(change, draining=True)
+    engine.store.check_writable()
+    declare(engine, {}, file={"limits": limits, "retention": retention, "compression": compression})
 
 
 def set_pause(engine: Engine, flow: Flow, name: str | None, is_paused: bool) -> None:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple, get_args
 
 from msgspec import Struct
@@ -105,6 +106,10 @@ class Imported:
 
 def is_damaged(event: Event) -> bool:
     return event.id.startswith(DAMAGED_ID)
+
+
+def time_text(unix_time: float) -> str:
+    return datetime.fromtimestamp(unix_time, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def seq_in(id: str) -> int | None:
