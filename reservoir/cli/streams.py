@@ -47,8 +47,8 @@ def drop(settings: CliSettings, name: str, discard: bool) -> None:
     held = f"{last.pending_rows:,} pending and {counted(last.dead_letter_rows, 'dead letter')}"
     click.echo(f"Dropped {name}, with {held}." if discard else f"Dropped {name}.")
     if name in settings.streams:
-        again = "The settings still name it, so `serve` will make it again at a start or reload."
-        click.echo(again, err=True)
+        again = "so `serve` will make it again when it next starts or reloads"
+        click.echo(f"The settings still name it, {again}.", err=True)
 
 
 def table(streams: Iterable[StreamSnapshot]) -> Iterator[str]:
