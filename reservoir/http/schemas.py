@@ -15,6 +15,7 @@ from reservoir.model.errors import InvalidRequest
 from reservoir.model.events import State
 from reservoir.model.json_text import problem_with, with_whole_characters
 from reservoir.model.limits import MAX_INTEGER, MIB, Compression, Flow, Limits, Retention
+from reservoir.model.problems import Problem as Problem
 from reservoir.model.stored_event import StoredEvent
 
 # A claim's token lists its events, and must fit in a URL.
@@ -213,22 +214,6 @@ class Doors(Struct):
 
 class Health(Struct):
     status: Literal["ok"]
-
-
-class Problem(Struct):
-    """`reason` is stable. `accepted` is null when a failed sync leaves the outcome unknown."""
-
-    title: str
-    status: int
-    reason: str
-    detail: str
-    accepted: bool | None
-    retryable: bool
-    action: str
-    limit: int | UnsetType = UNSET
-    used: int | UnsetType = UNSET
-    stream: str | UnsetType = UNSET
-    seqs: list[int] | UnsetType = UNSET
 
 
 Input = TypeVar("Input", bound=_ClientInput)

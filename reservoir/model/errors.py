@@ -1,7 +1,12 @@
 """Every way in which a call can fail, and what to do about each."""
 
 from collections.abc import Iterable
+from http import HTTPStatus
 from typing import Any, NamedTuple
+
+from msgspec import UNSET
+
+from reservoir.model.problems import ErrorResponse, Problem
 
 
 class Reason(NamedTuple):
@@ -85,6 +90,25 @@ class ReservoirError(Exception):
         self.used = used
         self.stream = stream  # whose room ran out; None if it is the disk's, or no matter of room
         self.status, self.retryable, self.action = REASONS[reason]
+
+    def response(self, /, **extra: object) -> ErrorResponse:
+        """The body, status and headers that our server answers with, plus any `extra` members.
+
+        The body has `detail`, which names the file if the error is from `open` or `backup`.
+        """
+        return Problem(
+            title=HTTPStatus(self.status).phrase,
+            status=self.status,
+            reason=self.reason,
+            detail=self.detail,
+            accepted=None if self.reason == "outcome_unknown" else False,
+            retryable=self.retryable,
+            action=self.action,
+            limit=UNSET if self.limit is None else self.limit,
+            used=UNSET if self.used is None else self.used,
+            stream=self.stream or UNSET,
+            seqs=self.seqs if isinstance(self, LeaseLost) else UNSET,
+        ).response(extra)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The default calls __init__ with the message alone, which breaks process pools.
