@@ -13,7 +13,8 @@ from msgspec.structs import asdict
 
 from reservoir.model import checksums, compression, exact_json
 from reservoir.model.errors import InvalidEvent, InvalidRequest
-from reservoir.model.events import NewEvent, Origin
+from reservoir.model.events import Event, NewEvent, Origin
+from reservoir.model.plain_values import plain
 
 JSON = "application/json"
 BYTES = "application/octet-stream"
@@ -167,10 +168,16 @@ def is_one_line(text: str) -> bool:
 
 def _as_json(value: object) -> bytes:
     try:
-        return exact_json.encode(value)
+        try:
+            return exact_json.encode(value)
+        except TypeError:
+            # These are Structs, but whoever appends one means its body.
+            if isinstance(value, Event | NewEvent):
+                raise _invalid("the value is an event; append its body") from None
+            return exact_json.encode(plain(value))
     except RecursionError:
         raise _invalid("the value contains itself, or is nested too deeply for JSON") from None
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, AttributeError) as error:
         raise _invalid(f"the value cannot be encoded as JSON: {error}") from None
 
 

@@ -126,6 +126,13 @@ class InvalidEvent(ReservoirError):
     """The event cannot be stored as it is."""
 
 
+class BodyMismatch(InvalidEvent, ValueError):
+    """The event's body does not fit the type that it was read as."""
+
+    def __init__(self, detail: str) -> None:
+        super().__init__("invalid_event", detail)
+
+
 class EventTooLarge(ReservoirError):
     """The event or batch would not fit even an empty reservoir, so retrying cannot help."""
 

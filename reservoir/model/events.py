@@ -4,13 +4,15 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, TypeVar, get_args, overload
 
 from msgspec import Struct
 
-from reservoir.model import exact_json
+from reservoir.model import exact_json, typed_values
 from reservoir.model.errors import InvalidEvent
 from reservoir.model.streams import DEFAULT
+
+T = TypeVar("T")
 
 State = Literal["pending", "replaying", "delivered", "dead_letter"]
 STATES: tuple[State, ...] = get_args(State)
@@ -67,7 +69,16 @@ class Event(Struct, frozen=True, gc=False):
     stream: str = DEFAULT
     origin: Origin | None = None  # None unless it came through a door
 
-    def json(self) -> Any:
+    @overload
+    def json(self) -> Any: ...
+    @overload
+    def json(self, *, type: type[T]) -> T: ...
+    @overload
+    def json(self, *, type: Any) -> Any: ...  # such as `Order | None`, which is no class
+    def json(self, *, type: Any = Any) -> Any:
+        """The body as dicts and lists, or as `type`, such as `Order` or `list[Order]`."""
+        if type is not Any:
+            return typed_values.decode(self.body, type, f"event {self.seq}")
         try:
             return exact_json.decode(self.body)
         except (ValueError, RecursionError) as error:
