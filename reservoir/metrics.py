@@ -109,6 +109,12 @@ _COUNTERS = {
     "events_damaged": "Events that a claim of this process found damaged, and set aside.",
 }
 
+# The file has no sum of these, since it would fall when a stream is dropped.
+_LIFETIME_COUNTERS = {
+    "accepted": "Events stored by all processes, since the stream was made or the file migrated.",
+    "acknowledged": "Events acknowledged through all processes, over the same time.",
+}
+
 _REFUSALS = "Appends that this process refused."
 _STORAGE_FAILURES = "Failures of the disk or database in this process."
 _LIMITING = "1 for the reason that admission is shut."
@@ -145,6 +151,11 @@ def _families(snapshot: Snapshot | None) -> Iterator[Metric]:
     streams = snapshot.streams if snapshot else {}
     by_name: _Subjects = {(name,): _figures(stream) for name, stream in streams.items()}
     yield from _of_each("reservoir_stream_", _STREAM_GAUGES, ["stream"], by_name)
+    for name, help in _LIFETIME_COUNTERS.items():
+        counter = CounterMetricFamily(f"reservoir_stream_lifetime_{name}", help, labels=["stream"])
+        for values, figures in by_name.items():
+            counter.add_metric(values, figures[f"total_{name}"])
+        yield counter
 
     failures = CounterMetricFamily(
         "reservoir_storage_failures", _STORAGE_FAILURES, labels=["reason"]

@@ -1,4 +1,6 @@
 import math
+import subprocess
+import sys
 from dataclasses import fields
 
 import psutil
@@ -6,9 +8,18 @@ import pytest
 from prometheus_client import CollectorRegistry, Counter, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from reservoir import AsyncReservoir, CapacityRefused, Limits, Reservoir, Retention, Snapshot
+from reservoir import (
+    AsyncReservoir,
+    CapacityRefused,
+    EventTooLarge,
+    Limits,
+    Reservoir,
+    Retention,
+    Snapshot,
+)
 from reservoir.metrics import ReservoirCollector
 from reservoir.model.errors import REFUSAL_REASONS, STORAGE_REASONS
+from tests.faults.format_1 import released_file
 from tests.support import FakeClock
 
 
@@ -90,6 +101,69 @@ def test_each_stream_has_its_own_series_and_the_file_has_their_totals(path):
         "stream_rows_utilization:orders": 1,
     }
     assert {name: found[name] for name in expected} == expected
+
+
+def lifetime(buffer, stream="default"):
+    found = scrape(buffer)
+    names = ("accepted", "acknowledged")
+    return tuple(found.get(f"stream_lifetime_{name}_total:{stream}") for name in names)
+
+
+def test_lifetime_counters_show_another_processs_work_at_once(buffer, path):
+    buffer.append(b"ours")
+    assert lifetime(buffer) == (1, 0)
+    code = """import sys, reservoir
+with reservoir.Reservoir.open(sys.argv[1]) as other:
+    other.append_many([1, 2])
+    other.ack(other.claim(2))"""
+    subprocess.run([sys.executable, "-c", code, path], check=True)
+    assert (lifetime(buffer), scrape(buffer)["events_accepted_total"]) == ((3, 2), 1)
+
+
+def test_lifetime_counters_count_only_what_was_stored_or_acknowledged(opened):
+    buffer = opened(max_event_bytes=9)
+    buffer.stream("audit", copy_of="default")
+    for _ in range(2):
+        buffer.append(b"1", key="k")
+    with pytest.raises(EventTooLarge):
+        buffer.append(b"1" * 10)
+    with pytest.raises(ZeroDivisionError), buffer.transaction() as tx:
+        tx.append(b"undone")
+        raise ZeroDivisionError
+    buffer.dead_letter(buffer.claim())
+    buffer.redrive(all=True)
+    buffer.ack(buffer.claim())
+    assert (lifetime(buffer), lifetime(buffer, "audit")) == ((1, 1), (1, 0))
+    assert buffer.replay().count == 1
+    assert (lifetime(buffer), lifetime(buffer, "audit")) == ((2, 1), (1, 0))
+
+
+def test_an_import_counts_its_undelivered_events_once(buffer, tmp_path):
+    buffer.append_many([1, 2, 3, 4])
+    buffer.ack(buffer.claim())
+    buffer.dead_letter(buffer.claim())
+    with Reservoir.open(tmp_path / "other.db") as other:
+        assert [other.import_events(buffer.export_events()).count for _ in range(2)] == [4, 0]
+        assert lifetime(other) == (3, 0)
+
+
+def test_lifetime_counters_start_at_a_migration_and_outlast_a_restart(tmp_path):
+    path = released_file(tmp_path)
+    with Reservoir.open(path, auto_maintain=False) as buffer:
+        assert lifetime(buffer) == (0, 0)
+        buffer.ack(backlog := buffer.claim(2))
+        buffer.append(b"new")
+    with Reservoir.open(path, auto_maintain=False) as buffer:
+        assert (len(backlog), lifetime(buffer)) == (2, (1, 2))
+
+
+def test_a_dropped_streams_lifetime_counters_end_with_it(buffer):
+    buffer.stream("orders").append(b"1")
+    assert lifetime(buffer, "orders") == (1, 0)
+    buffer.drop_stream("orders", discard=True)
+    assert lifetime(buffer, "orders") == (None, None)
+    buffer.stream("orders")
+    assert lifetime(buffer, "orders") == (0, 0)
 
 
 def test_every_series_is_there_from_the_start(path):
