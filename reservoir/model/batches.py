@@ -83,7 +83,10 @@ def whole(
 
 
 def many(stream: str, values: Iterable[object], key: str | None, content_type: str | None) -> Batch:
-    if isinstance(values, str | bytes | bytearray | Mapping) or not isinstance(values, Iterable):
+    # A pydantic model is iterable too, by the names and values of its fields.
+    is_model = getattr(values, "__pydantic_root_model__", None) is False
+    is_one_value = is_model or isinstance(values, str | bytes | bytearray | Mapping)
+    if is_one_value or not isinstance(values, Iterable):
         raise InvalidRequest(f"append_many takes a list of events, not {type(values).__name__}")
     members: list[Any] = list(values)
     if set(map(type, members)) <= {bytes}:

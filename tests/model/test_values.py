@@ -302,3 +302,9 @@ RELEASED_VALUES = st.recursive(
 @given(RELEASED_VALUES)
 def test_what_the_release_stored_keeps_its_bytes(value):
     assert stored(value) == as_released(value)
+
+
+def test_one_model_is_not_taken_for_a_list_of_its_fields(buffer):
+    with pytest.raises(InvalidRequest, match="list of events"):
+        buffer.append_many(pydantic.create_model("One", a=(int, 1))())
+    assert bodies(buffer) == []
