@@ -151,6 +151,9 @@ class ForwardSection(Section):
     forward_suspect_time = Setting(
         DURATION, "How long a failing event may still recover.", keyword="suspect_seconds"
     )
+    forward_max_failures = Setting(
+        COUNT.or_off(), "Dead-letter an event that fails this often, whatever others do."
+    )
     forward_max_lapses = Setting(
         COUNT.or_off(), "Dead-letter an event that causes this many crashes."
     )

@@ -10,8 +10,8 @@ from functools import partial
 from random import Random
 from typing import Any
 
-from reservoir.api.async_queue import AsyncQueue, AsyncStream
-from reservoir.api.asynchronous import AsyncReservoir, engine_of
+from reservoir.api.async_queue import AsyncQueue
+from reservoir.api.asynchronous import engine_of
 from reservoir.engine.bridge import call_on
 from reservoir.forward.leases import LeaseHolder, earlier_rejections, is_missing_stream, look
 from reservoir.forward.report import Report
@@ -47,18 +47,18 @@ class Forwarder:
 
     def __init__(
         self,
-        buffer: AsyncReservoir | AsyncStream,
+        buffer: AsyncQueue,
         sink: Sink | Callable[[Event], object],
         settings: ForwardSettings | None = None,
     ) -> None:
         if not isinstance(buffer, AsyncQueue):
             raise InvalidRequest(
-                "a Forwarder needs an AsyncReservoir or a stream of one; open one on the same file"
+                "a Forwarder needs an AsyncReservoir or a stream of one; any handle has consume()"
             )
         self._buffer = buffer
         self._settings = settings or ForwardSettings()
         if not isinstance(sink, Sink):
-            sink = FunctionSink(sink, 1 if self._settings.ordered else self._settings.concurrency)
+            sink = FunctionSink(sink, self._settings.sends_at_once)
         self._sink = sink
         self._report = Report(buffer._name, sink.name, engine_of(buffer).clock.time)
         self._started = self._stopping = False
@@ -116,7 +116,7 @@ class _DeliveryLoop:
         self._store = engine_of(buffer).store
         self._random = Random()
         self._policy = policy
-        self._leases = LeaseHolder(buffer, settings, report)
+        self._leases = LeaseHolder(buffer, settings, report, sink.batch_bytes)
 
         self.changed = asyncio.Event()
         self._sends: dict[asyncio.Task[Failure | None], Send] = {}

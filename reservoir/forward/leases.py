@@ -22,7 +22,10 @@ MAX_EVENTS_PER_CALL = 1_000
 
 
 class LeaseHolder:
-    def __init__(self, buffer: AsyncQueue, settings: ForwardSettings, report: Report) -> None:
+    def __init__(
+        self, buffer: AsyncQueue, settings: ForwardSettings, report: Report, batch_bytes: int
+    ) -> None:
+        self._claim_bytes = max(CLAIM_BYTES, batch_bytes)
         self._buffer = buffer
         self._settings = settings
         self._report = report
@@ -37,7 +40,7 @@ class LeaseHolder:
         events = events or await self._buffer.claim(
             plan.limit,
             lease_seconds=self._settings.lease_seconds,
-            max_bytes=CLAIM_BYTES,
+            max_bytes=self._claim_bytes,
             ordered=self._settings.ordered,
         )
         self.held.update(((event.seq, event.token), event) for event in events)

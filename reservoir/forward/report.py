@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from reservoir.forward.rules.send_queue import Action, Outcome
-from reservoir.forward.sinks.base import Failure, FailureKind
+from reservoir.forward.sinks.base import Failure, FailureKind, presentable_traceback
 from reservoir.model.errors import StorageFailed
 from reservoir.model.events import Event
 from reservoir.model.histogram import Histogram
@@ -90,7 +90,10 @@ class Report:
             self.failures_in_a_row, self._warned = 0, False
             self._failing_since, self._delivered_at = None, self._unix_time()
             return
-        self._last_failure, self._failed_at = failure, self._unix_time()
+        if failure.raised and self._throttle.allows(type(failure.raised).__qualname__):
+            self._log_traceback(events, failure.raised)
+        # A traceback's frames would keep the events in memory.
+        self._last_failure, self._failed_at = failure._replace(raised=None), self._unix_time()
         self._failing_since = self._failing_since or self._failed_at
         self.failures[failure.kind] += 1
         self.failures_in_a_row += 1
@@ -132,6 +135,18 @@ class Report:
 
     def _log(self, level: int, message: str, *arguments: object) -> None:
         log.log(level, self._prefix + message, *arguments)
+
+    def _log_traceback(self, events: list[Event], error: BaseException) -> None:
+        if not log.isEnabledFor(logging.ERROR):
+            return
+        what = "event" if len(events) == 1 else f"a batch of {len(events)} from event"
+        message = self._prefix + "%s raised on %s %d"
+        facts = self._sink_name, what, events[0].seq
+        raised = type(error), error, error.__traceback__
+        record = log.makeRecord(log.name, logging.ERROR, __file__, 0, message, facts, raised)
+        # Formatters print this in place of their own text, which would show a URL's secrets.
+        record.exc_text = presentable_traceback(error)
+        log.handle(record)
 
     def _warn(self, message: str, *arguments: object) -> bool:
         """Log `message` and return True, unless it was logged lately."""

@@ -23,12 +23,14 @@ class ForwardSettings:
     max_rejections: int | None = 100  # dead letters in a row; further rejections are an outage
     max_strikes: int | None = 5  # failures of one event while others were delivered
     suspect_seconds: float = 10.0  # how long an event may still recover after `max_strikes`
+    max_failures: int | None = None  # of one event, whatever others do; it replaces strikes
     max_lapses: int | None = 3  # crashes with an event claimed, all but the first with it alone
 
     def __post_init__(self) -> None:
         checked_integer("concurrency", self.concurrency, 1, 1_000)
         # A `max_lapses` of 1 would dead-letter every event that was claimed during a crash.
-        for name, least in (("max_rejections", 1), ("max_strikes", 1), ("max_lapses", 2)):
+        limits = {"max_rejections": 1, "max_strikes": 1, "max_failures": 1, "max_lapses": 2}
+        for name, least in limits.items():
             if getattr(self, name) is not None:
                 checked_integer(name, getattr(self, name), least)
         rate = self.rate_per_second
@@ -39,3 +41,7 @@ class ForwardSettings:
             if not seconds and name not in _MAY_BE_ZERO:
                 raise InvalidRequest(f"{name} must be above zero")
             object.__setattr__(self, name, seconds)
+
+    @property
+    def sends_at_once(self) -> int:
+        return 1 if self.ordered else self.concurrency

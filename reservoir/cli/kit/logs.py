@@ -67,5 +67,5 @@ class _JsonFormat(logging.Formatter):
             "message": record.getMessage(),
         }
         if record.exc_info:
-            entry["traceback"] = self.formatException(record.exc_info)
+            entry["traceback"] = record.exc_text or self.formatException(record.exc_info)
         return json.dumps(entry)  # all in ASCII, so nothing in it can command a terminal

@@ -17,6 +17,7 @@ off after `SURVIVAL_SECONDS`, so that killing a process that only hangs dead-let
 
 import re
 
+from reservoir.forward.rules.failures import without_count
 from reservoir.model.events import Event
 
 TEST_SECONDS_PER_LAPSE = 0.5
@@ -61,7 +62,7 @@ class Crashes:
         return event, _MARKER.format(event.lapses, _crashes_in_tests(event))
 
     def is_last_test(self, event: Event) -> bool:
-        return event.error == _MARKER.format(event.lapses, self._max_lapses - 2)
+        return without_count(event) == _MARKER.format(event.lapses, self._max_lapses - 2)
 
     def spent(self, seconds: float) -> None:
         self._spent_seconds += max(seconds, MIN_TEST_SECONDS)
@@ -74,5 +75,5 @@ class Crashes:
 
 
 def _crashes_in_tests(event: Event) -> int:
-    marker = _MARKER_PATTERN.fullmatch(event.error or "") if event.lapses else None
+    marker = _MARKER_PATTERN.fullmatch(without_count(event)) if event.lapses else None
     return int(marker[2]) + (event.lapses > int(marker[1])) if marker else 0

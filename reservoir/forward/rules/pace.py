@@ -52,7 +52,7 @@ class Pace:
         self._rate_allows_at = -math.inf
 
     def next_send_at(self, in_flight: int, *, one_by_one: bool = False) -> float:
-        if in_flight >= (1 if self._settings.ordered else self._settings.concurrency):
+        if in_flight >= self._settings.sends_at_once:
             return math.inf
         at = max(self.paused_until, self._rate_allows_at)
         if in_flight >= (1 if one_by_one else self._window):

@@ -4,8 +4,8 @@ The forwarder tells a `Policy` the time and what has happened (`claimed`, `finis
 what to do (`next_claim`, `next_send`, `outcomes`). The policy itself does no I/O.
 
 A delivered event is acknowledged. A failed one is retried, however often, because the downstream
-may simply be down. The forwarder dead-letters an event in exactly three ways, each of which needs
-a sign that the fault is the event's:
+may simply be down. The forwarder dead-letters an event in only these ways, each of which needs a
+sign that the fault is the event's:
 
     reason     when                                                decided in     counted in
     ---------  --------------------------------------------------  -------------  -------------
@@ -16,6 +16,9 @@ a sign that the fault is the event's:
                other events were delivered (more, if good events
                fail too), and it fails again `suspect_seconds`
                later, while the loop is not backing off.
+    failures   It has failed `max_failures` times, outages not     _count_failure failures.py
+               counted, and the limit on rejections allows it.
+               This is off by default. It replaces strikes.
     crashes    The process died with it claimed, and then died     claimed        crashes.py
                in `max_lapses` - 1 crash tests, each of which
                sent this event and nothing else.
@@ -35,6 +38,9 @@ from itertools import groupby, takewhile
 from random import Random
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from reservoir.forward.rules import failures
 from reservoir.forward.rules.crashes import SURVIVAL_SECONDS, Crashes
 from reservoir.forward.rules.pace import Pace, PaceState, backoff_seconds
 from reservoir.forward.rules.planner import ClaimPlan, Planner
@@ -75,6 +81,7 @@ class Policy:
         self._sink = sink
         self._random = random
         self._outbox = outbox
+        self._max_failures = None if outbox else settings.max_failures
         self.rejections = Rejections(settings.max_rejections, earlier_rejections)
         self._strikes = Strikes(settings)
         self._crashes = Crashes(None if outbox else settings.max_lapses, remote=remote)
@@ -146,11 +153,14 @@ class Policy:
             others = (n for n, event in enumerate(events) if not needs_two_deliveries(event.seq))
             events.insert(0, events.pop(next(others, 0)))
         sends: list[list[Event]] = []
-        for failed_before, run in groupby(events, lambda e: e.seq in self._strikes.suspects):
+        for failed_before, run in groupby(events, self._has_failed):
             alike = list(run)
             sends += [[event] for event in alike] if failed_before else self._sink.group(alike)
         self._queue.ready += sends
         self._refill_at_sends = len(sends) // 2
+
+    def _has_failed(self, event: Event) -> bool:
+        return event.seq in self._strikes.suspects or failures.count(event) > 0
 
     # Sending
 
@@ -204,12 +214,14 @@ class Policy:
             self._crashes.spent(now - send.started_at)
         if failure is None:
             self._delivered(send)
-        elif failure.kind is not FailureKind.REJECTED or (self._outbox and len(send.events) == 1):
-            self._failed(send, failure, now)  # in an outbox, a rejected event is retried too
+        elif not self._blames_events(send, failure):
+            self._failed(send, failure, now)
         elif self.rejections.at_limit():
             self._rejected_past_limit(send, failure.error, now)
-        else:
+        elif failure.kind is FailureKind.REJECTED or len(send.events) > 1:
             self._rejected(send, failure.error)
+        else:
+            self._count_failure(send, failure, now)
         if self.stopped:
             self.stop()
 
@@ -232,10 +244,36 @@ class Policy:
         self._settle(Action.ACK, send.events)
         self._queue.resend_waiting()
 
-    def _rejected(self, send: Send, error: str) -> None:
+    def _blames_events(self, send: Send, failure: Failure) -> bool:
+        """Whether the failure counts against what was sent, with no need for strikes."""
+        if failure.kind is FailureKind.REJECTED:
+            return not self._outbox or len(send.events) > 1  # an outbox retries even those
+        return self._max_failures is not None and failure.kind is not FailureKind.OUTAGE
+
+    def _count_failure(self, send: Send, failure: Failure, now: float) -> None:
+        [event] = send.events
+        count = failures.count(event) + 1
+        if count >= (self._max_failures or 0):
+            self._rejected(send, f"failed {count} time{'s' * (count > 1)}: {failure.error}")
+            return
+        # `give_back` stores the count that it finds on the event.
+        counted = [replace(event, error=failures.with_count("", count))]
+        if self.settings.ordered:  # the rest must wait for it, so the whole loop backs off
+            self._failed(send._replace(events=counted), failure, now)
+            return
+        self._answered(send)
+        self._crashes.survived(counted)
+        delay = backoff_seconds(self.settings, count - 1, self._random)
+        self._queue.give_back(counted, failure.error, delay)
+
+    def _answered(self, send: Send) -> None:
+        """The downstream is there, though it did not take these events."""
         self.pace.answered()
         if send.probe:
             self._planner.probed(delivered=False)
+
+    def _rejected(self, send: Send, error: str) -> None:
+        self._answered(send)
         if half := len(send.events) // 2:  # a batch: send each half again
             self._queue.ready.extendleft([send.events[half:], send.events[:half]])
         else:

@@ -8,8 +8,10 @@ import heapq
 import math
 from collections import deque
 from enum import Enum, auto
+from itertools import groupby
 from typing import NamedTuple
 
+from reservoir.forward.rules import failures
 from reservoir.forward.rules.planner import CLAIM_BYTES, MAX_CLAIM_EVENTS
 from reservoir.model.events import Event
 
@@ -69,8 +71,10 @@ class SendQueue:
         self.ready.clear()
 
     def give_back(self, events: list[Event], error: str | None = None, delay: float = 0.0) -> None:
-        if events:
-            self.add_outcome(Outcome(Action.RETRY, events, error, delay))
+        """An error replaces the stored one, so it must carry that one's count of failures on."""
+        for count, alike in groupby(events, failures.count):
+            stored = error and failures.with_count(error, count)
+            self.add_outcome(Outcome(Action.RETRY, list(alike), stored, delay))
 
     def add_outcome(self, outcome: Outcome) -> None:
         for event in outcome.events:

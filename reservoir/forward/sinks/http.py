@@ -90,8 +90,7 @@ class HttpSink(Sink):
         signing = one_or_more("secret", secret)
         self._standard = Standard(signing) if signing else None
         self._door = door
-        self.batch_events = checked_integer("batch_events", batch_events, 1, 10_000)
-        self._batch_bytes = checked_integer("batch_bytes", batch_bytes, 1)
+        self._limit_batches(batch_events, batch_bytes)
         self._reject_statuses = {
             checked_integer("each of reject_statuses", status, 400, 599)
             for status in reject_statuses
@@ -107,21 +106,8 @@ class HttpSink(Sink):
         self._secrets += target.secrets + (via.secrets if via else [])
         self._secrets += self._headers.getall("Authorization", ())
 
-    def group(self, events: list[Event]) -> list[list[Event]]:
-        sends: list[list[Event]] = []
-        room_bytes = 0
-        for event in events:
-            line_bytes = len(event.body) + 1
-            if not self._is_line(event):
-                sends.append([event])
-                room_bytes = 0
-            elif line_bytes <= room_bytes and len(sends[-1]) < self.batch_events:
-                sends[-1].append(event)
-                room_bytes -= line_bytes
-            else:
-                sends.append([event])
-                room_bytes = self._batch_bytes - line_bytes
-        return sends
+    def _bytes_in_batch(self, event: Event) -> int | None:
+        return len(event.body) + 1 if self._is_line(event) else None
 
     async def send(self, events: list[Event]) -> Failure | None:
         origin = events[0].origin

@@ -69,7 +69,9 @@ async def test_each_exception_has_its_meaning(outcome_of, error, failure, is_asy
     async def coroutine(event):
         raise error
 
-    assert await outcome_of(coroutine if is_async else plain) == failure
+    has_traceback = failure[0] is FailureKind.FAILED
+    outcome = await outcome_of(coroutine if is_async else plain)
+    assert outcome == (*failure, error if has_traceback else None)
 
 
 @pytest.mark.parametrize("is_async", [False, True])

@@ -137,7 +137,7 @@ async def test_a_refused_connection_is_an_outage_and_a_broken_one_may_not_be(sen
 
 async def test_retry_after_makes_a_failure_an_outage(send_one, downstream):
     downstream.answer = lambda _: web.Response(status=503, headers={"Retry-After": "12"})
-    assert await send_one() == (FailureKind.OUTAGE, "HTTP 503", 12)
+    assert await send_one() == (FailureKind.OUTAGE, "HTTP 503", 12, None)
 
 
 @pytest.mark.parametrize(

@@ -201,6 +201,7 @@ async def test_a_rejection_with_retry_after_is_temporary(serve, send, status, wh
         FailureKind.OUTAGE,
         f"HTTP {status}",
         7,
+        None,
     )
 
 
