@@ -1,8 +1,10 @@
 """The queue's methods, for asyncio. They are documented in `queue.py`; none blocks the loop."""
 
 from collections.abc import Iterable, Mapping
+from typing import Unpack
 
 from reservoir.api import dead_letters, operations
+from reservoir.api.consuming import ConsumeOptions, Handler
 from reservoir.api.operations import Claimed
 from reservoir.engine.async_engine import AsyncEngine
 from reservoir.engine.writer import result
@@ -54,6 +56,16 @@ class AsyncQueue:
             raise
         return receipts
 
+    async def consume(self, handler: Handler, **options: Unpack[ConsumeOptions]) -> None:
+        """It goes on until it is cancelled or the handle is closed."""
+        from reservoir.forward import worker  # not above, since the forwarder is built on this
+
+        try:
+            await worker.Worker(self, handler, **options).run()
+        finally:
+            if self._engine.consumers.close_is_owed:
+                await self._async.close()
+
     async def claim(
         self,
         limit: int = 1,
@@ -96,13 +108,13 @@ class AsyncQueue:
     async def redrive(self, seqs: Iterable[int] | None = None, *, all: bool = False) -> int:
         chosen = dead_letters.selection(seqs, all)
         return await self._async.write_in_thread(
-            dead_letters.redrive, self._engine.writer, self._name, chosen
+            lambda: dead_letters.redrive(self._engine.writer, self._name, chosen)
         )
 
     async def purge(self, seqs: Iterable[int] | None = None, *, all: bool = False) -> int:
         chosen = dead_letters.selection(seqs, all)
         return await self._async.write_in_thread(
-            dead_letters.purge, self._engine.writer, self._name, chosen
+            lambda: dead_letters.purge(self._engine.writer, self._name, chosen)
         )
 
     async def _store(self, batch: batches.Batch) -> None:

@@ -133,16 +133,15 @@ class AsyncReservoir(AsyncQueue):
         return await self._async.read_in_thread(self._engine.snapshot)
 
     async def maintain(self) -> bool:
-        return await self._async.write_in_thread(self._engine.maintenance.step)
+        return await self._async.write_in_thread(lambda: self._engine.maintenance.step())
 
     async def check(self) -> list[str]:
         return await self._async.read_in_thread(self._engine.check)
 
     async def backup(self, path: str | os.PathLike[str]) -> None:
-        await self._async.read_in_thread(backup, self._engine.store, path)
+        await self._async.read_in_thread(lambda: backup(self._engine.store, path))
 
     async def close(self) -> None:
-        """Answer every call that has already been made, and refuse later ones."""
         await self._async.close()
 
     async def __aenter__(self) -> Self:

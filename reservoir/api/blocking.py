@@ -24,7 +24,7 @@ from reservoir.storage.sqlite.database import Durability
 
 
 class Reservoir(Queue):
-    """A durable, bounded buffer in one file. Threads may share it; processes open their own."""
+    """A durable, bounded buffer in one file. Threads and forked processes may share it."""
 
     def __init__(self, engine: Engine) -> None:
         """Use `Reservoir.open`."""
@@ -150,7 +150,8 @@ class Reservoir(Queue):
         backup(self._engine.store, path)
 
     def close(self) -> None:
-        self._engine.close()
+        """Stop any `consume`, answer the calls that have been made, and refuse later ones."""
+        self._close_handle()
 
     def __enter__(self) -> Self:
         return self

@@ -1,8 +1,10 @@
 """The queue's methods, for threads. How a call reaches the disk is told in `engine/writer.py`."""
 
 from collections.abc import Iterable, Mapping
+from typing import Unpack
 
 from reservoir.api import dead_letters, operations
+from reservoir.api.consuming import ConsumeOptions, Handler
 from reservoir.api.operations import Claimed
 from reservoir.engine.engine import Engine
 from reservoir.model import batches
@@ -19,7 +21,6 @@ class Queue:
 
     def __init__(self, engine: Engine, name: str) -> None:
         self._engine = engine
-        self._writer = engine.writer
         self._name = name
 
     def append(
@@ -34,7 +35,7 @@ class Queue:
         """Store bytes as they are, or any other value as JSON. Returns once it is on disk."""
         try:
             batch = batches.one(self._name, value, key, content_type, headers)
-            receipts: list[Receipt] = self._writer.perform(batch, wait_seconds)
+            receipts: list[Receipt] = self._engine.writer.perform(batch, wait_seconds)
         except ReservoirError as error:
             self._engine.tally.refused(error, self._name)
             raise
@@ -52,11 +53,24 @@ class Queue:
         try:
             batch = batches.many(self._name, values, key, content_type)
             wait_seconds = wait_seconds if batch.rows else 0
-            receipts: list[Receipt] = self._writer.perform(batch, wait_seconds)
+            receipts: list[Receipt] = self._engine.writer.perform(batch, wait_seconds)
         except ReservoirError as error:
             self._engine.tally.refused(error, self._name)
             raise
         return receipts
+
+    def consume(self, handler: Handler, **options: Unpack[ConsumeOptions]) -> None:
+        """Call `handler` with each event, and acknowledge the event if it returns.
+
+        It goes on until Ctrl-C, SIGTERM or `close()`, and lets the calls under way finish.
+        """
+        from reservoir.forward import worker  # not above, since the forwarder is built on this
+
+        try:
+            worker.run_blocking(self._engine, self._name, handler, options)
+        finally:
+            if self._engine.consumers.close_is_owed:
+                self._close_handle()
 
     def claim(
         self,
@@ -70,24 +84,24 @@ class Queue:
     ) -> list[Event]:
         """Lease the oldest due events. `ordered` stops at the first that is leased or waiting."""
         work = operations.claim(self._name, limit, lease_seconds, max_bytes, ordered, after)
-        events: list[Event] = self._writer.perform(work, wait_seconds, self._name)
+        events: list[Event] = self._engine.writer.perform(work, wait_seconds, self._name)
         return events
 
     def ack(self, events: Claimed) -> int:
         """Mark claimed events delivered, which releases their quota. Returns how many changed."""
-        return int(self._writer.perform(operations.ack(events)))
+        return int(self._engine.writer.perform(operations.ack(events)))
 
     def retry(self, events: Claimed, *, delay_seconds: float = 0, error: object = None) -> int:
         """Hand claimed events back, to be claimed again after the delay."""
-        return int(self._writer.perform(operations.retry(events, delay_seconds, error)))
+        return int(self._engine.writer.perform(operations.retry(events, delay_seconds, error)))
 
     def dead_letter(self, events: Claimed, *, error: object = None) -> int:
         """Set claimed events aside, until they are redriven or purged."""
-        return int(self._writer.perform(operations.dead_letter(events, error)))
+        return int(self._engine.writer.perform(operations.dead_letter(events, error)))
 
     def extend(self, events: Claimed, *, lease_seconds: float = 30) -> int:
         """Make the leases end that long from now."""
-        return int(self._writer.perform(operations.extend(events, lease_seconds)))
+        return int(self._engine.writer.perform(operations.extend(events, lease_seconds)))
 
     def events(
         self,
@@ -102,11 +116,19 @@ class Queue:
 
     def redrive(self, seqs: Iterable[int] | None = None, *, all: bool = False) -> int:
         """Make dead letters pending again. `seqs` move all or none; `all` moves as many as fit."""
-        return dead_letters.redrive(self._writer, self._name, dead_letters.selection(seqs, all))
+        return dead_letters.redrive(
+            self._engine.writer, self._name, dead_letters.selection(seqs, all)
+        )
 
     def purge(self, seqs: Iterable[int] | None = None, *, all: bool = False) -> int:
         """Delete dead letters for good."""
-        return dead_letters.purge(self._writer, self._name, dead_letters.selection(seqs, all))
+        return dead_letters.purge(
+            self._engine.writer, self._name, dead_letters.selection(seqs, all)
+        )
+
+    def _close_handle(self) -> None:
+        if self._engine.consumers.stop():
+            self._engine.close()
 
 
 class Stream(Queue):

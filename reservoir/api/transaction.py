@@ -33,6 +33,7 @@ class Reader:
 
     def __init__(self, engine: Engine, view: View) -> None:
         self._engine = engine
+        self._store = engine.store  # a forked child's engine has another
         self._view = view
         self._ledger = view.ledger
         self._ended = False
@@ -54,7 +55,7 @@ class Reader:
         self._engine.failed_aside(error)
 
     def _use(self, action: Callable[[], T]) -> T:
-        self._engine.store.check_not_forked()
+        self._store.check_not_forked()
         if self._ended:
             raise InvalidRequest("this transaction has ended; use it inside its `with` block")
         return action()
@@ -154,7 +155,7 @@ class Transaction(Reader):
         """A transaction reports its failure as it ends."""
 
     def _is_open(self) -> bool:
-        self._engine.store.check_not_forked()
+        self._store.check_not_forked()
         return self._write.db.in_transaction
 
     def _check_committable(self) -> None:
@@ -198,7 +199,7 @@ def transaction(engine: Engine, *, draining: bool) -> Generator[Transaction, Non
                 last_pages.check_transaction(write, free_pages)
                 store.commit(write)
         except BaseException:
-            engine.store.check_not_forked()
+            store.check_not_forked()
             store.rollback()
             if tx:
                 _after_rollback(engine, tx, draining)

@@ -13,6 +13,7 @@ from reservoir.cli.sources import ReservoirCommand
 from reservoir.cli.status import status
 from reservoir.cli.steering import limits, pause, resume
 from reservoir.cli.streams import streams
+from reservoir.cli.work import work
 
 
 @click.command(cls=ReservoirCommand, sections=CliSettings.__bases__)
@@ -27,7 +28,7 @@ def serve(settings: CliSettings) -> None:
 @click.group(
     "reservoir",
     commands=[
-        *(serve, status, streams, append, events, dead_letters, limits, pause, resume),
+        *(serve, work, status, streams, append, events, dead_letters, limits, pause, resume),
         *(prune, check, backup, salvage),
     ],
     context_settings=CONTEXT_SETTINGS,

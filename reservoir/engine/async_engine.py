@@ -48,14 +48,14 @@ class AsyncEngine:
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self._writing_thread = bridge.WritingThread()
-        self._threads = ThreadPoolExecutor(8, "reservoir")
-        self._latest: _OnLoop | None = None
         self._closing = False
-        self._one_close = threading.Lock()
+        self._latest: _OnLoop | None
+        self._start_process()
 
     def append(self, batch: Batch, wait_seconds: float) -> Any:
-        if batch.may_compress and sum(batch.sizes) <= _COMPRESS_ON_LOOP_BYTES:
+        # Without its parts, as after a fork, `engine.writer` would open the file on the loop.
+        may_compress = batch.may_compress and self.engine.has_parts
+        if may_compress and sum(batch.sizes) <= _COMPRESS_ON_LOOP_BYTES:
             self.engine.writer.compress(batch)
         return self.submit(batch, wait_seconds)
 
@@ -119,7 +119,10 @@ class AsyncEngine:
         return bridge.entered(view, asyncio.get_running_loop().is_closed)
 
     async def close(self) -> None:
+        self._follow_fork()
         self._check_not_nested()
+        if not await self.engine.consumers.stop_async():
+            return
         self._closing = True
         here = self._here()
         here.gatherer.flush()
@@ -130,6 +133,8 @@ class AsyncEngine:
         self, request: Request, patience: Patience, events_in: str | None
     ) -> Any:
         self._check_may_write()
+        if not self.engine.has_parts:
+            await self.read_in_thread(self.engine.open_in_child)
         with self.listening(events_in) as changed:
             while True:
                 changed.clear()
@@ -158,7 +163,7 @@ class AsyncEngine:
 
     def _here(self) -> _OnLoop:
         if self._latest is None or self._latest.loop is not asyncio.get_running_loop():
-            self._latest = _OnLoop(bridge.Gatherer(self.engine.writer, self._writing_thread))
+            self._latest = _OnLoop(bridge.Gatherer(self.engine, self._writing_thread))
         return self._latest
 
     def _close(self) -> None:
@@ -166,8 +171,20 @@ class AsyncEngine:
             self._threads.shutdown()
             self._writing_thread.end(self.engine.close)
 
+    def _start_process(self) -> None:
+        self._forks = self.engine.forks
+        self._writing_thread = bridge.WritingThread()
+        self._threads = ThreadPoolExecutor(8, "reservoir")
+        self._latest = None
+        self._one_close = threading.Lock()
+
+    def _follow_fork(self) -> None:
+        """A forked child has none of its parent's threads."""
+        if self._forks != self.engine.forks:
+            self._start_process()
+
     def _check_open(self) -> None:
-        self.engine.store.check_not_forked()
+        self._follow_fork()
         if self._closing:
             raise ReservoirClosed
 
@@ -179,3 +196,15 @@ class AsyncEngine:
     def _check_not_nested(self) -> None:
         if (tx := self._here().open_transaction) and tx in _inside.get():
             raise nested_call()
+
+
+class BorrowedEngine(AsyncEngine):
+    """A `Reservoir`'s engine, on a loop that `consume` has made for itself."""
+
+    async def read_in_thread(self, action: Callable[[*Ts], T], *args: *Ts) -> T:
+        # Executors refuse work once the main thread has ended, and a consumer's may outlive it.
+        # Its reads are few and short, and no caller waits on this loop.
+        return action(*args)
+
+    def give_back(self) -> None:
+        self._writing_thread.end(lambda: None)

@@ -17,7 +17,8 @@ from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, s
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
-from reservoir.engine.writer import Request, Writer
+from reservoir.engine.engine import Engine
+from reservoir.engine.writer import Request
 from reservoir.model.errors import InvalidRequest
 
 T = TypeVar("T")
@@ -66,9 +67,9 @@ def _work_through(jobs: SimpleQueue[Callable[[], None] | None]) -> None:
 class Gatherer:
     """Collects the requests of one loop's tasks, and hands them to the thread as one group."""
 
-    def __init__(self, writer: Writer, thread: WritingThread) -> None:
+    def __init__(self, engine: Engine, thread: WritingThread) -> None:
         self.loop = asyncio.get_running_loop()
-        self._writer = writer
+        self._engine = engine
         self._thread = thread
         self._queued: deque[tuple[Request, asyncio.Future[Any]]] = deque()
         self._committing = False
@@ -104,7 +105,7 @@ class Gatherer:
         if group := [call for call in taken if not call[1].cancelled()]:
             requests, futures = zip(*group, strict=True)
             try:
-                outcomes = self._writer.submit(requests)
+                outcomes = self._engine.writer.submit(requests)
             except Exception as error:
                 outcomes = [error] * len(group)
             self._outcomes.append((futures, outcomes))

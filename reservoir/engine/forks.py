@@ -2,7 +2,8 @@
 
 A child inherits SQLite's belief that it holds the parent's locks, but not the locks. While an
 inherited connection is open, even a new one to the same file would go unprotected. So the parent
-pauses for the fork, and the child closes what it inherited without touching the files.
+pauses for the fork, and the child closes what it inherited without touching the files. Each handle
+opens the file again when the child first uses it (`engine.py`).
 """
 
 import ctypes
@@ -11,6 +12,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Protocol
 from weakref import WeakSet
 
 from reservoir.engine.writer import Writer
@@ -18,6 +20,11 @@ from reservoir.model.errors import InvalidRequest, ReservoirError
 from reservoir.storage.store import Store
 
 _WAIT_SECONDS = 2.0
+
+
+class Handle(Protocol):
+    def forked(self) -> None:
+        """Called in the child, once the inherited connections are closed."""
 
 
 class _ForkState:
@@ -33,6 +40,7 @@ class _ForkState:
 
 _state = _ForkState()
 _open: WeakSet[Writer] = WeakSet()
+_handles: WeakSet[Handle] = WeakSet()
 _unsafe: set[Path] = set()
 _inherited: list[object] = []
 
@@ -50,8 +58,9 @@ def no_fork() -> Iterator[None]:
             _state.changed.notify_all()
 
 
-def watch(writer: Writer) -> None:
+def watch(handle: Handle, writer: Writer) -> None:
     with _state.changed:
+        _handles.add(handle)
         _open.add(writer)
 
 
@@ -97,6 +106,8 @@ def _in_child() -> None:
     for store, writer_was_idle in inherited.paused:
         if not store.closed:
             _disown(store, writer_was_idle)
+    for handle in _handles:
+        handle.forked()
 
 
 def _disown(store: Store, writer_was_idle: bool) -> None:

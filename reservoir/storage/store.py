@@ -75,7 +75,7 @@ class Store:
 
     def check_not_forked(self) -> None:
         if self.forked:
-            raise InvalidRequest("this reservoir was opened before fork(); open it in the child")
+            raise InvalidRequest("this was begun before fork(), and only the parent may finish it")
 
     def check_open(self) -> None:
         self.check_not_forked()

@@ -1,5 +1,6 @@
 """Handles, threads and forked processes."""
 
+import asyncio
 import gc
 import multiprocessing
 import threading
@@ -9,8 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import apsw
 import pytest
 
-from reservoir import InvalidRequest, Reservoir, ReservoirClosed, ReservoirError
+from reservoir import AsyncReservoir, InvalidRequest, Reservoir, ReservoirClosed, ReservoirError
 from reservoir.api.asynchronous import engine_of
+from reservoir.storage import opening
 from tests.support.checks import bodies, refused, seqs
 from tests.support.server import wait_for
 
@@ -184,10 +186,70 @@ def test_a_reservoir_that_is_never_closed_leaves_no_thread_behind(path):
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 class TestFork:
-    def test_the_parents_handle_says_to_open_it_in_the_child(self, buffer):
-        assert "open it in the child" in in_child(lambda: buffer.append(b"a"))
-        assert "open it in the child" in in_child(buffer.snapshot)
+    def test_the_parents_handle_opens_itself_again_and_counts_from_zero(self, buffer):
+        buffer.append(b"before")
+        assert in_child(lambda: buffer.append(b"child").seq) == 2
+        assert in_child(lambda: buffer.snapshot().events_accepted) == 0
+        assert buffer.append(b"after").seq == 3
+
+    def test_so_does_a_grandchild_and_with_many_threads_at_once(self, buffer):
+        def child():
+            with ThreadPoolExecutor(8) as threads:
+                list(threads.map(buffer.append, range(8)))
+            maintainers = [t for t in threading.enumerate() if t.name == "reservoir-maintenance"]
+            return len(maintainers), in_child(lambda: buffer.append(b"grandchild").seq)
+
+        assert in_child(child) == (0, 9)  # `auto_maintain` is off here, and stays so
+
+    def test_a_child_maintains_the_file_if_its_parent_did(self, opened):
+        buffer = opened(auto_maintain=True)
+
+        def child():
+            buffer.append(b"a")
+            return [thread.name for thread in threading.enumerate()]
+
+        assert in_child(child).count("reservoir-maintenance") == 1
+
+    def test_a_child_keeps_the_limits_that_were_set_since_its_parent_opened(self, opened):
+        buffer = opened(max_pending_rows=5)
+        opened(max_pending_rows=7)
+        assert in_child(lambda: buffer.snapshot().limits.max_pending_rows) == 7
+
+    def test_a_child_makes_no_new_file_in_place_of_a_deleted_one(self, buffer, path):
+        path.unlink()
+        assert "there is no reservoir" in in_child(lambda: buffer.append(b"a"))
+        assert not path.exists()
+
+    def test_closing_in_either_process_is_for_good_in_that_one(self, buffer):
+        assert "closed" in in_child(lambda: (buffer.close(), buffer.append(b"a")))
         assert buffer.append(b"a").seq == 1
+        buffer.close()
+        assert "closed" in in_child(lambda: buffer.append(b"b"))
+
+    def test_an_outbox_keeps_its_one_owner(self, opened):
+        outbox = opened(owner="me")
+        assert "open it in the child" in in_child(lambda: outbox.append(b"a"))
+
+    @pytest.mark.parametrize("wait_seconds", [0, 1])
+    def test_an_async_handle_opens_itself_again_off_the_loop(self, path, monkeypatch, wait_seconds):
+        buffer = asyncio.run(AsyncReservoir.open(path))
+        asyncio.run(buffer.append(b"before"))
+        asyncio.run(buffer.snapshot())
+        connect, openers = opening.connect, []
+
+        def watched(*arguments):
+            openers.append(threading.current_thread() is threading.main_thread())
+            return connect(*arguments)
+
+        async def child():
+            async with buffer:
+                await buffer.append(b"x" * 1_000, wait_seconds=wait_seconds)
+                return (await buffer.snapshot()).pending_rows, openers
+
+        monkeypatch.setattr(opening, "connect", watched)
+        assert in_child(lambda: asyncio.run(child())) == (2, [False])
+        assert in_child(lambda: (asyncio.run(buffer.close()), openers)) == (None, [])
+        asyncio.run(buffer.close())
 
     def test_a_child_opens_its_own_and_both_go_on(self, buffer, path):
         def child():
@@ -206,7 +268,9 @@ class TestFork:
         with buffer.transaction() as tx:
             tx.append(b"a")
             assert "forked during a transaction" in in_child(lambda: Reservoir.open(path))
-            assert "open it in the child" in in_child(lambda: tx.append(b"b"))
+            assert "only the parent may finish it" in in_child(lambda: tx.execute("SELECT 1"))
+            assert "forked during a transaction" in in_child(lambda: tx.append(b"b"))
+            assert "forked during a transaction" in in_child(lambda: buffer.append(b"b"))
         assert (bodies(buffer), buffer.check()) == ([b"a"], [])
         with pytest.raises(InvalidRequest, match="ended"):
             tx.append(b"c")

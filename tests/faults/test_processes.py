@@ -13,7 +13,7 @@ from random import Random
 
 import pytest
 
-from reservoir import CapacityRefused, InvalidRequest, LeaseLost, Limits, Reservoir, Retention
+from reservoir import CapacityRefused, LeaseLost, Limits, Reservoir, Retention
 from tests.faults.contents import admitted, drain, verified
 from tests.support import noise
 from tests.support.server import wait_for
@@ -163,17 +163,15 @@ def test_four_processes_may_create_one_file_and_its_streams_at_once(path):
         assert sorted(event.stream for event in verified(buffer)) == ["audit"] * 4 + ["orders"] * 4
 
 
-def test_a_forked_child_is_told_to_open_its_own_and_can(path):
+def test_a_forked_child_uses_the_handles_and_streams_that_it_inherits(path):
     with Reservoir.open(path) as inherited:
         orders = inherited.stream("orders")
 
         def child():
-            for call in (inherited.append, orders.append, inherited.stream, inherited.drop_stream):
-                with pytest.raises(InvalidRequest, match="open it in the child"):
-                    call("orders")
-            with Reservoir.open(path) as own:
-                own.stream("audit", copy_of="orders")
-                own.append(b"from the child")
+            orders.append(b"the child's order")
+            with inherited:
+                inherited.stream("audit", copy_of="orders")
+                inherited.append(b"from the child")
 
         process = fork.Process(target=child)
         process.start()
@@ -181,6 +179,7 @@ def test_a_forked_child_is_told_to_open_its_own_and_can(path):
         orders.append(b"from the parent")
         assert process.exitcode == 0
         assert [(event.stream, event.body) for event in verified(inherited)] == [
+            ("orders", b"the child's order"),
             ("default", b"from the child"),
             ("orders", b"from the parent"),
             ("audit", b"from the parent"),

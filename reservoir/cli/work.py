@@ -1,0 +1,103 @@
+"""`reservoir work`: call a user's function with each event, until a signal stops it."""
+
+import asyncio
+import logging
+import pkgutil
+import signal
+import sys
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+
+from reservoir import AsyncReservoir, AsyncStream
+from reservoir.api.consuming import Handler
+from reservoir.cli.kit.exits import CommandFailed
+from reservoir.cli.kit.logs import LogSection, log_to_stderr
+from reservoir.cli.kit.sections import Given, Section
+from reservoir.cli.kit.stopping import StopRequest
+from reservoir.cli.kit.terminal import counted
+from reservoir.cli.kit.values import COUNT, SIZE
+from reservoir.cli.settings import STREAM, CliSettings, DurabilitySection, ForwardSection
+from reservoir.cli.sources import ReservoirCommand
+from reservoir.model.streams import DEFAULT
+
+log = logging.getLogger("reservoir.work")
+
+STOP_SECONDS = 9.5
+
+# The forwarder's settings, without the `forward_` in their names.
+HandlerSection: type[Section] = type(
+    "HandlerSection",
+    (Section,),
+    {"title": "Calling the function", "target": ForwardSection.target}
+    | {name.removeprefix("forward_"): each for name, each in ForwardSection.declared().items()},
+)
+
+
+class _WorkCommand(ReservoirCommand):
+    """Only flags say how to call the function: a settings file's `forward_*` are the server's."""
+
+    def read_settings(self, flags: dict[str, Given], ctx: click.Context) -> CliSettings:
+        own = {name: flags.pop(name) for name in HandlerSection.declared() if name in flags}
+        ctx.params["calling"] = HandlerSection(own).build(HandlerSection)
+        return super().read_settings(flags, ctx)
+
+
+@click.command(cls=_WorkCommand, sections=[LogSection, DurabilitySection, HandlerSection])
+@click.argument("function", metavar="MODULE:FUNCTION")
+@click.option("--stream", type=STREAM.parse, default=DEFAULT, metavar="NAME", help="Its stream.")
+@click.option("--until-empty", is_flag=True, help="Stop once no event is pending.")
+@click.option(
+    "--batch-events", type=COUNT.parse, metavar="N", help="Pass lists of up to this many events."
+)
+@click.option("--batch-bytes", type=SIZE.parse, metavar="SIZE", help="One list's size; 1MiB.")
+def work(settings: CliSettings, function: str, stream: str, calling: Any, **options: Any) -> None:
+    """Call a Python function with each event, and acknowledge the event if it returns."""
+    path = settings.path()
+    log_to_stderr(settings.log_format, "reservoir")
+    handler = _imported(function)
+    # It has nothing to reload, and the programs that a handler starts would inherit the block.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
+    asyncio.run(_work(path, settings, stream, handler, asdict(calling) | options))
+
+
+def _imported(name: str) -> Handler:
+    module, _, function = name.partition(":")
+    if not function or module.endswith(".py") or "/" in module:
+        raise click.UsageError(f"name the function as module:function, not {name}")
+    sys.path.insert(0, str(Path.cwd()))
+    try:
+        found = pkgutil.resolve_name(name)
+    except Exception as error:
+        log.exception("importing %s failed", name)
+        raise click.UsageError(f"cannot import {name}: {type(error).__name__}: {error}") from None
+    if not callable(found):
+        raise click.UsageError(f"{name} is not a function")
+    handler: Handler = found
+    return handler
+
+
+async def _work(
+    path: Path, settings: CliSettings, name: str, handler: Handler, options: Any
+) -> None:
+    stop = StopRequest(STOP_SECONDS)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, stop.ask, "SIGHUP")
+    # A worker may start before the program that makes the file, or the stream, and waits for
+    # events. One that is to empty it would wrongly report success on a mistyped name.
+    until_empty = options["until_empty"]
+    opening = AsyncReservoir.open(path, durability=settings.durability, create=not until_empty)
+    async with await opening as buffer:
+        stream = AsyncStream(buffer._async, name)
+        log.info("opened %s", path)
+        working = asyncio.create_task(stream.consume(handler, **options))
+        stopping = asyncio.create_task(stop.asked.wait())
+        await asyncio.wait([working, stopping], return_when=asyncio.FIRST_COMPLETED)
+        working.cancel()
+        with suppress(asyncio.CancelledError):
+            await working
+        if until_empty and working.cancelled() and (left := (await stream.snapshot()).pending_rows):
+            raise CommandFailed(f"stopped with {counted(left, 'event')} still pending")
+    log.info("stopped")
