@@ -104,14 +104,15 @@ def test_every_test_that_a_guarantee_cites_exists():
 
 
 def test_every_source_file_that_a_page_or_a_comment_names_exists():
-    folders = ("reservoir", "ars_adapter", "tests", "benchmarks")
+    folders = ("reservoir", "ars_adapter", "tests", "benchmarks", "examples")
     files = [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
     source = {path: path.read_text() for path in files if not path.is_relative_to(ROOT / "tests")}
     missing = [
         f"{where}: {name}"
         for where, text in (PAGES | source).items()
         for name in re.findall(r"[\w/]+\.py\b", text)
-        if not any(path.match(name) for path in files)
+        if f"> {name}" not in text  # an example writes it
+        and not any(path.match(name.lstrip("/")) for path in files)
     ]
     assert missing == []
 
