@@ -1,8 +1,10 @@
+import gc
 import logging
 import signal
 import sys
 import threading
 from contextlib import ExitStack
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -10,6 +12,8 @@ import pytest
 from hypothesis.internal.conjecture import providers
 
 from reservoir import Limits, Reservoir
+from reservoir.storage import opening
+from reservoir.storage.space import headroom
 from tests.support import FakeClock
 
 # A shell starts a background job with Ctrl-C ignored, which the programs under test would inherit.
@@ -18,6 +22,34 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # Hypothesis also draws the constants of whichever modules are imported by then, so one seed would
 # give other histories in each run. It has no setting for that.
 providers._get_local_constants = lambda: providers._local_constants
+
+# Tests of these parts never reach the headroom. Those of faults and full disks have it whole.
+_NEVER_FILL_A_DISK = [
+    Path(__file__).parent / part for part in ("api", "ars", "cli", "http", "storage/queue")
+]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is made here lasts the whole run, so the garbage collector need never search it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(autouse=True)
+def _small_headroom(request):
+    """Writing 11 MiB of zeros for each new file would be much of what a short test costs."""
+    # Not the `monkeypatch` fixture: this early, it would be undone only after every other teardown.
+    with pytest.MonkeyPatch.context() as patch:
+        if any(folder in _NEVER_FILL_A_DISK for folder in request.path.parents):
+            for size in ("WAL_BYTES", "SPARE_BYTES", "BALLAST_BYTES"):
+                patch.setattr(headroom, size, 64 * 1024)
+            patch.setattr(opening, "WAL_BYTES", headroom.WAL_BYTES)  # what each open tries to write
+        yield
 
 
 @pytest.fixture(autouse=True)
