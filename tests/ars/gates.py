@@ -15,7 +15,16 @@ import apsw
 from ars_adapter import ResidentWindow, restore
 from ars_adapter.model.enforcers import MAX_ROW_BYTES
 from ars_adapter.nouns import registry
-from tests.ars.harness import BY, check_in, every, fill_log, finished_run, query, whole_log
+from tests.ars.harness import (
+    BY,
+    check_in,
+    connected,
+    every,
+    fill_log,
+    finished_run,
+    query,
+    whole_log,
+)
 
 POLICY = "klappy://canon/constraints/ars-bounded-storage"
 
@@ -65,11 +74,13 @@ def tables_of(database):
 
 def rows_of(database):
     """Every row of every table that is not the core's, whether the adapter declares it or not."""
-    return {
-        (table, row)
-        for table in tables_of(database)
-        for row in query(database, f"SELECT * FROM {table}")
-    }
+    # Without the hook of `counting_steps`, which would call Python for each value read.
+    with patch.object(apsw, "connection_hooks", []), connected(database) as db:
+        return {
+            (table, row)
+            for table in tables_of(database)
+            for row in db.execute(f"SELECT * FROM {table}")
+        }
 
 
 def use_every_tool(call, tag):

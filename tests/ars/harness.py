@@ -91,10 +91,16 @@ def path_of(database):
     return database._account.path if hasattr(database, "_account") else database
 
 
-def query(database, sql, *params):
-    """Ask the file itself, over a connection that shares no code with the adapter."""
+@contextmanager
+def connected(database):
+    """The file itself, over a connection that shares no code with the adapter."""
     with closing(apsw.Connection(str(path_of(database)), flags=apsw.SQLITE_OPEN_READWRITE)) as db:
         db.set_busy_timeout(5000)
+        yield db
+
+
+def query(database, sql, *params):
+    with connected(database) as db:
         return db.execute(sql, params).fetchall()
 
 
@@ -105,12 +111,10 @@ def count(database, table):
 def contents(database):
     """The count and hash of each table that a restore has to bring back."""
     found = {}
-    with closing(apsw.Connection(str(path_of(database)), flags=apsw.SQLITE_OPEN_READWRITE)) as db:
-        db.set_busy_timeout(5000)
-        with db:
-            for table in MIRRORED:
-                rows = db.execute(f"SELECT * FROM {table} ORDER BY 1").fetchall()
-                found[table] = len(rows), hashlib.sha256(repr(rows).encode()).hexdigest()
+    with connected(database) as db, db:
+        for table in MIRRORED:
+            rows = db.execute(f"SELECT * FROM {table} ORDER BY 1").fetchall()
+            found[table] = len(rows), hashlib.sha256(repr(rows).encode()).hexdigest()
     return found
 
 
