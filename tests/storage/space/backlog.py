@@ -13,6 +13,8 @@ from tests.support import noise
 
 NO_RESERVE = Limits(reserve_bytes=None)
 MANY = min(20 * int(os.environ.get("SIMULATION_SCALE", "1")), 256)  # streams
+# Bodies are cut from this, each at its own offset, which is much quicker than making them anew.
+_NOISE = noise(2 * MIB)
 
 
 class Backlog(NamedTuple):
@@ -30,7 +32,8 @@ class Backlog(NamedTuple):
     def body(self, seq):
         share = self.count // self.streams
         is_in_a_copy = share < seq <= share * (1 + self.copies)
-        return noise(self.size, (seq - 1) % share + 1 if is_in_a_copy else seq)
+        original = (seq - 1) % share + 1 if is_in_a_copy else seq
+        return original.to_bytes(8) + _NOISE[original : original + self.size - 8]
 
     def store(self, buffer):
         names = ["default", *(f"s{number}" for number in range(1, self.streams))]

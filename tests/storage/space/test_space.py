@@ -73,12 +73,13 @@ def test_endless_flow_levels_off(path):
 
 
 def test_endless_refusals_grow_nothing(path):
+    refused = Backlog(5_000, 50_000)
     with Reservoir.open(path, limits=Limits(max_pending_rows=1), auto_maintain=False) as buffer:
         buffer.append(b"the only one")
         before = on_disk(buffer), psutil.Process().memory_info().rss
-        for number in range(5_000):
+        for seq in refused.seqs:
             with pytest.raises(CapacityRefused):
-                buffer.append(noise(50_000), key=str(number))
+                buffer.append(refused.body(seq), key=str(seq))
         assert (on_disk(buffer), buffer.snapshot().key_rows) == (before[0], 0)
         assert psutil.Process().memory_info().rss - before[1] < 25 * MIB  # a tenth of the bodies
 
