@@ -15,9 +15,9 @@ _LASTING = (
 )
 
 
-def recounted(buffer):
+def recounted(buffer, snapshot=None):
     """Every event of every stream, having checked that the gauges equal a recount of them."""
-    snapshot, events = buffer.snapshot(), []
+    snapshot, events = snapshot or buffer.snapshot(), []
     for name, figures in snapshot.streams.items():
         own = buffer.stream(name, create=False).events(limit=10**9)
         _check_gauges(figures, own)
@@ -52,10 +52,15 @@ def assert_books_are_the_files(buffer):
 
 def verified(buffer):
     """Every event of a file that is sound, and whose ledger has never needed mending."""
+    return recounted(buffer, _sound_snapshot(buffer))
+
+
+def _sound_snapshot(buffer):
     assert buffer.check() == []
-    assert buffer.snapshot().ledger_repairs == 0
+    snapshot = buffer.snapshot()
+    assert snapshot.ledger_repairs == 0
     _check_no_table_is_forgotten(buffer)
-    return recounted(buffer)
+    return snapshot
 
 
 def _check_no_table_is_forgotten(buffer):
@@ -78,9 +83,9 @@ def events_in(buffer):
 
 def all_in(buffer):
     """The events, and also the streams, with their settings and their lasting totals."""
-    streams = buffer.snapshot().streams.values()
-    return events_in(buffer), [
-        {name: getattr(stream, name) for name in _LASTING} for stream in streams
+    snapshot = _sound_snapshot(buffer)
+    return summary(recounted(buffer, snapshot)), [
+        {name: getattr(stream, name) for name in _LASTING} for stream in snapshot.streams.values()
     ]
 
 
@@ -92,10 +97,19 @@ def found_at(path, clock, look=events_in):
 
 def after_crashes(disk, path, clock, look=events_in):
     """What a kill would leave now, and what a power cut would."""
-    moment = disk.moment(path)
-    for crashed in (moment.after_kill(), moment.after_power_cut()):
-        yield found_at(crashed, clock, look)
+
+    def found_once(crashed):
+        found = found_at(crashed, clock, look)
         disk.discard(crashed)
+        return found
+
+    moment = disk.moment(path)
+    yield found_once(moment.after_kill())
+    # Until the next sync, every power cut leaves the same bytes.
+    case = moment.synced(), clock.time(), look
+    if case != disk.last_power_cut[0]:
+        disk.last_power_cut = case, found_once(moment.after_power_cut())
+    yield disk.last_power_cut[1]
 
 
 def failure_of(operation, *arguments, **keywords):

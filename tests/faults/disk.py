@@ -55,6 +55,10 @@ class Moment:
         # The headroom is made outside SQLite, and holds only zeros.
         self._headroom = {path.name: path.stat().st_size for path in folder.glob("*-headroom*")}
 
+    def synced(self):
+        """All that `after_power_cut()` would lay out."""
+        return {name: content.synced for name, content in self._files.items()}, self._headroom
+
     def after_kill(self):
         """Everything that was written is there, and what was unsynced is still unsynced."""
         return self._lay_out({name: content.copy() for name, content in self._files.items()})
@@ -86,6 +90,7 @@ class Disk(apsw.VFS):
         self.root = root
         self.files = {}
         self.watcher = None  # called before each write and each sync, which it may fail
+        self.last_power_cut = None, None  # a case that `after_crashes` opened, and what it found
         self._folders = 0
 
     def __enter__(self):

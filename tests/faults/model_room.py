@@ -6,11 +6,14 @@ anything but the unused part of the others' floors. The product keeps running to
 
 from dataclasses import dataclass, field
 from fractions import Fraction
+from functools import cache
 from math import floor, inf
 from typing import NamedTuple
 
 UNSETTLED = ("pending", "replaying")
 QUOTAS = ("pending_rows", "pending_bytes")
+
+_exactly = cache(Fraction)
 
 
 class Refusal(NamedTuple):
@@ -131,7 +134,7 @@ class Room:
 
     def _share(self, stream):
         share = self.setting(stream, "min_share")
-        return Fraction(1, 5 * len(self.streams)) if share is None else Fraction(str(share))
+        return _exactly(f"1/{5 * len(self.streams)}" if share is None else str(share))
 
 
 def _bound(figure):

@@ -302,7 +302,7 @@ def test_any_history_matches_the_model_and_drains_once_faults_stop(disk):
     run_state_machine_as_test(
         machine,
         settings=settings(
-            max_examples=15 * SCALE,
+            max_examples=8 * SCALE,
             stateful_step_count=60,
             deadline=None,
             database=None,

@@ -161,7 +161,8 @@ def _commits(buffer):
 
 
 def _in_file(buffer):
-    events, streams = recounted(buffer), buffer.snapshot().streams
+    snapshot = buffer.snapshot()
+    events, streams = recounted(buffer, snapshot), snapshot.streams
     return {
         "events": [(e.seq, e.stream, e.state, e.attempts, e.size, e.body) for e in events],
         "streams": {
