@@ -5,6 +5,7 @@ import logging
 import pkgutil
 import signal
 import sys
+import traceback
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -48,12 +49,12 @@ class _WorkCommand(ReservoirCommand):
 
 @click.command(cls=_WorkCommand, sections=[LogSection, DurabilitySection, HandlerSection])
 @click.argument("function", metavar="MODULE:FUNCTION")
-@click.option("--stream", type=STREAM.parse, default=DEFAULT, metavar="NAME", help="Its stream.")
+@click.option("--stream", type=STREAM.parse, default=DEFAULT, metavar="NAME", help="If not default.")
 @click.option("--until-empty", is_flag=True, help="Stop once no event is pending.")
 @click.option(
     "--batch-events", type=COUNT.parse, metavar="N", help="Pass lists of up to this many events."
 )
-@click.option("--batch-bytes", type=SIZE.parse, metavar="SIZE", help="One list's size; 1MiB.")
+@click.option("--batch-bytes", type=SIZE.parse, metavar="SIZE", help="One list's size.  [default: 1MiB]")
 def work(settings: CliSettings, function: str, stream: str, calling: Any, **options: Any) -> None:
     """Call a Python function with each event, and acknowledge the event if it returns."""
     path = settings.path()
@@ -72,7 +73,8 @@ def _imported(name: str) -> Handler:
     try:
         found = pkgutil.resolve_name(name)
     except Exception as error:
-        log.exception("importing %s failed", name)
+        if any(frame.name == "<module>" for frame in traceback.extract_tb(error.__traceback__)):
+            log.exception("importing %s failed", name)  # in the user's own code
         raise click.UsageError(f"cannot import {name}: {type(error).__name__}: {error}") from None
     if not callable(found):
         raise click.UsageError(f"{name} is not a function")

@@ -108,7 +108,7 @@ class Report:
         elif self.blocked:
             message = "forwarding to %(to)s is blocked, in strict order, by event %(seq)d: %(why)s"
         elif keeps_failing and not rejected:
-            message = "forwarding to %(to)s is failing, and will be retried: %(why)s"
+            message = "forwarding to %(to)s is failing: %(why)s"
         else:
             return
         facts = {"to": self._sink_name, "seq": events[0].seq, "why": failure.error}
