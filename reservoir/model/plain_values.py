@@ -116,7 +116,8 @@ def _struct(struct: Any, where: str) -> Any:
 
 
 def _is_model(kind: type) -> bool:
-    return hasattr(kind, "model_dump") and hasattr(kind, "model_fields")
+    """A pydantic model, or one of pydantic's own dataclasses."""
+    return hasattr(kind, "__pydantic_serializer__")
 
 
 def _is_secret(value: object) -> bool:
@@ -126,7 +127,8 @@ def _is_secret(value: object) -> bool:
 def _model(model: Any, where: str) -> Any:
     """Only pydantic knows a model's serializers, so it writes, and what it wrote is checked."""
     try:
-        dump = model.model_dump(mode="json", by_alias=True, round_trip=True)
+        write = model.__pydantic_serializer__.to_python
+        dump = write(model, mode="json", by_alias=True, round_trip=True)
     except Exception as error:  # a serializer may raise anything
         raise Unstorable(where, f"was refused by pydantic: {error}") from None
     _Review(dump).check(model, dump, where)
@@ -138,6 +140,7 @@ class _Review:
 
     def __init__(self, whole: Any) -> None:
         self._whole = whole
+        self._records: list[type] = []  # those that the walk is inside
 
     def check(self, value: Any, dump: Any, where: str) -> None:
         """`dump` is None below a serializer that changed the shape."""
@@ -150,14 +153,21 @@ class _Review:
             whole = exact_json.encode(self._whole).decode()
             if str(value) and (dump == str(value) or (dump is None and _MASK in whole)):
                 raise Unstorable(where, _SECRET)
+        elif isinstance(value, bytes | bytearray):
+            if not _reads_its_bytes(self._records):
+                raise Unstorable(where, "needs val_json_bytes to match ser_json_bytes")
         elif isinstance(value, Enum):
             self.check(value.value, dump, where)
         elif getattr(type(value), "__pydantic_root_model__", False):
+            self._records.append(type(value))
             self.check(value.root, dump, where)
+            self._records.pop()
         elif _is_model(type(value)) or is_dataclass(type(value)):
             if isinstance(dump, dict):
-                _refuse_if_narrowed(type(value), dump, where)
+                _refuse_if_narrowed(value, dump, where)
+            self._records.append(type(value))
             self._record(value, dump if isinstance(dump, dict) else {}, where)
+            self._records.pop()
         elif isinstance(value, Mapping):
             self._mapping(value, dump, where)
         elif isinstance(value, list | tuple | set | frozenset | deque):
@@ -175,6 +185,10 @@ class _Review:
             raise Unstorable(where, "has two keys that JSON would write alike")
         dumped = dump.items() if is_alike else repeat((None, None))
         for (key, member), (name, member_dump) in zip(value.items(), dumped, strict=False):
+            if name is not None and (
+                key is None or ("\ufffd" in name and "\ufffd" not in str(key))
+            ):
+                raise Unstorable(where, f"has the key {key!a:.40}, which pydantic would change")
             self.check(key, name, f"{where}.<key>")
             self.check(member, member_dump, f"{where}.{key!s:.40}")
 
@@ -184,24 +198,27 @@ class _Review:
         for name, member in (getattr(record, "__pydantic_extra__", None) or {}).items():
             self.check(member, dump.get(name), f"{where}.{name:.40}")
         for name, written in names.items():
-            member = getattr(record, name, None)
-            if isinstance(member, bytes) and not _reads_its_bytes(kind):
-                raise Unstorable(f"{where}.{name}", "needs val_json_bytes to match ser_json_bytes")
-            self.check(member, dump.get(written), f"{where}.{name}")
+            self.check(getattr(record, name, None), dump.get(written), f"{where}.{name}")
         # An alias that is only for writing could not be read back. The field's name can.
+        renamed = {}  # all at once, since one field's alias may be another's name
         for name, field in getattr(kind, "__pydantic_fields__", {}).items():
             read = getattr(field.validation_alias, "choices", [field.validation_alias])
             written = names.get(name, name)
             if written in dump and written not in (name, *read):
-                dump[name] = dump.pop(written)
+                renamed[name] = dump.pop(written)
+        if clash := renamed.keys() & dump.keys():
+            raise Unstorable(where, f"has two fields that would be read as {min(clash)!r:.40}")
+        dump.update(renamed)
 
 
-def _refuse_if_narrowed(kind: type, dump: dict[str, Any], where: str) -> None:
+def _refuse_if_narrowed(record: Any, dump: dict[str, Any], where: str) -> None:
     """pydantic writes the fields of the declared class, though the value be of a subclass."""
-    own = set(_written_names(kind).values())
+    kind = type(record)
+    own = {*_written_names(kind).values(), *(getattr(record, "__pydantic_extra__", None) or ())}
     for base in kind.__mro__[1:]:
         if dump.keys() == set(_written_names(base).values()) < own:
-            problem = f"is declared as {base.__name__}, so what {kind.__name__} adds is lost"
+            lost = min(own - dump.keys())
+            problem = f"is declared as {base.__name__}, so its {lost!r:.40} would be lost"
             raise Unstorable(where, f"{problem}; declare it as {kind.__name__}")
 
 
@@ -214,6 +231,8 @@ def _written_names(kind: type) -> dict[str, str]:
     return {field.name: field.name for field in fields(kind)} if is_dataclass(kind) else {}
 
 
-def _reads_its_bytes(kind: type) -> bool:
-    config = getattr(kind, "model_config", {})
+def _reads_its_bytes(records: list[type]) -> bool:
+    """The innermost of pydantic's own classes decides."""
+    kind = next(filter(_is_model, reversed(records)))
+    config = getattr(kind, "model_config", None) or getattr(kind, "__pydantic_config__", {})
     return bool(config.get("ser_json_bytes", "utf8") == config.get("val_json_bytes", "utf8"))

@@ -211,7 +211,7 @@ def test_a_model_that_would_not_come_back_whole_is_refused():
         note: str
 
     for declared in (Line, BaseModel):
-        with pytest.raises(InvalidEvent, match="what Gift adds is lost"):
+        with pytest.raises(InvalidEvent, match="would be lost"):
             stored(in_model(declared)(x=Gift(SKU="a", note="b")))
     with pytest.raises(InvalidEvent, match="val_json_bytes"):
         stored(in_model(bytes, ser_json_bytes="base64")(x=b"a"))
@@ -308,3 +308,52 @@ def test_one_model_is_not_taken_for_a_list_of_its_fields(buffer):
     with pytest.raises(InvalidRequest, match="list of events"):
         buffer.append_many(pydantic.create_model("One", a=(int, 1))())
     assert bodies(buffer) == []
+
+
+class Chained(BaseModel):
+    id: int = Field(serialization_alias="userId")
+    external: int = Field(serialization_alias="id")
+
+
+@pydantic.dataclasses.dataclass
+class Login:
+    salt: bytes
+    password: str = Field(exclude=True, default="")
+
+
+class Encoded(BaseModel):
+    model_config = ConfigDict(ser_json_bytes="hex")
+    parts: list[bytes]
+
+
+class Closed(BaseModel):
+    anything: Any = None
+
+
+class Open(Closed, extra="allow"):
+    pass
+
+
+class HoldsClosed(BaseModel):
+    one: Closed
+
+
+@pytest.mark.parametrize("value", [Chained(id=1, external=2), Login(b"salt")])
+def test_chained_aliases_and_pydantics_own_dataclasses_come_back(buffer, value):
+    buffer.append(value)
+    [event] = buffer.events()
+    assert event.json(type=type(value)) == value and b"password" not in event.body
+
+
+@pytest.mark.parametrize(
+    ("value", "problem"),
+    [
+        (Encoded(parts=[b"a"]), "val_json_bytes"),
+        (HoldsClosed(one=Open(more=1)), "more"),
+        (Closed(anything={None: 1}), "key"),
+        (Closed(anything={"\ud83d": 1}), "key|surrogate"),
+    ],
+)
+def test_what_pydantic_would_change_deep_inside_is_refused(buffer, value, problem):
+    with pytest.raises(InvalidEvent, match=problem):
+        buffer.append(value)
