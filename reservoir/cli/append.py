@@ -24,7 +24,6 @@ from reservoir import (
 )
 from reservoir.api.asynchronous import engine_of
 from reservoir.cli.kit.exits import EXIT_INTERRUPTED, CommandFailed
-from reservoir.cli.kit.stopping import handling_signals
 from reservoir.cli.kit.terminal import counted, progress_bars
 from reservoir.cli.kit.values import COUNT, DURATION, TEXT
 from reservoir.cli.settings import (
@@ -40,6 +39,7 @@ from reservoir.engine import streams
 from reservoir.model.json_records import Format, Malformed, Record
 from reservoir.model.json_text import problem_with
 from reservoir.model.record_stream import CHUNK_BYTES, MAX_RECORD_BYTES, read_records
+from reservoir.signals import handling_signals
 
 MAX_BATCH_EVENTS = 1000
 # A long wait for room is split into waits of this length, so that Ctrl-C acts between them.

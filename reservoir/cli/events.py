@@ -20,7 +20,6 @@ from reservoir.cli import event_text
 from reservoir.cli.append import STORED_SECTIONS
 from reservoir.cli.event_text import Command, json_lines_option, limit_option
 from reservoir.cli.kit.exits import EXIT_INTERRUPTED, CommandFailed
-from reservoir.cli.kit.stopping import handling_signals
 from reservoir.cli.kit.terminal import counted, printable, size_text
 from reservoir.cli.kit.values import COUNT, DURATION, MOMENT, NAMES, VERBATIM
 from reservoir.cli.settings import STREAM, CliSettings
@@ -30,6 +29,7 @@ from reservoir.model.events import time_text
 from reservoir.model.record_stream import CHUNK_BYTES
 from reservoir.model.search import Filters
 from reservoir.model.stored_event import as_line
+from reservoir.signals import handling_signals
 
 TAIL_INTERVAL_SECONDS = 0.2
 

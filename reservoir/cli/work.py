@@ -1,33 +1,34 @@
 """`reservoir work`: call a user's function with each event, until a signal stops it."""
 
-import asyncio
 import logging
 import pkgutil
 import signal
 import sys
 import traceback
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import click
 
-from reservoir import AsyncReservoir, AsyncStream
+from reservoir import Reservoir, Stream
+from reservoir.api.asynchronous import engine_of
 from reservoir.api.consuming import Handler
 from reservoir.cli.kit.exits import CommandFailed
 from reservoir.cli.kit.logs import LogSection, log_to_stderr
 from reservoir.cli.kit.sections import Given, Section
-from reservoir.cli.kit.stopping import StopRequest
+from reservoir.cli.kit.stopping import begin_stopping
 from reservoir.cli.kit.terminal import counted
 from reservoir.cli.kit.values import COUNT, SIZE
 from reservoir.cli.settings import STREAM, CliSettings, DurabilitySection, ForwardSection
 from reservoir.cli.sources import ReservoirCommand
 from reservoir.model.streams import DEFAULT
+from reservoir.signals import handling_signals
 
 log = logging.getLogger("reservoir.work")
 
 STOP_SECONDS = 9.5
+_STOP_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
 
 # The forwarder's settings, without the `forward_` in their names.
 HandlerSection: type[Section] = type(
@@ -49,12 +50,16 @@ class _WorkCommand(ReservoirCommand):
 
 @click.command(cls=_WorkCommand, sections=[LogSection, DurabilitySection, HandlerSection])
 @click.argument("function", metavar="MODULE:FUNCTION")
-@click.option("--stream", type=STREAM.parse, default=DEFAULT, metavar="NAME", help="If not default.")
+@click.option(
+    "--stream", type=STREAM.parse, default=DEFAULT, metavar="NAME", help="If not default."
+)
 @click.option("--until-empty", is_flag=True, help="Stop once no event is pending.")
 @click.option(
     "--batch-events", type=COUNT.parse, metavar="N", help="Pass lists of up to this many events."
 )
-@click.option("--batch-bytes", type=SIZE.parse, metavar="SIZE", help="One list's size.  [default: 1MiB]")
+@click.option(
+    "--batch-bytes", type=SIZE.parse, metavar="SIZE", help="One list's size.  [default: 1MiB]"
+)
 def work(settings: CliSettings, function: str, stream: str, calling: Any, **options: Any) -> None:
     """Call a Python function with each event, and acknowledge the event if it returns."""
     path = settings.path()
@@ -62,7 +67,19 @@ def work(settings: CliSettings, function: str, stream: str, calling: Any, **opti
     handler = _imported(function)
     # It has nothing to reload, and the programs that a handler starts would inherit the block.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
-    asyncio.run(_work(path, settings, stream, handler, asdict(calling) | options))
+    # A worker may start before the program that makes the file, or the stream, and waits for
+    # events. One that is to empty it would wrongly report success on a mistyped name.
+    until_empty = options["until_empty"]
+    with Reservoir.open(path, durability=settings.durability, create=not until_empty) as buffer:
+        log.info("opened %s", path)
+        queue = Stream(engine_of(buffer), stream)
+        try:
+            with handling_signals(_stop, *_STOP_SIGNALS):
+                queue.consume(handler, **asdict(calling), **options)
+        except _Stopped:
+            if until_empty and (left := queue.snapshot().pending_rows):
+                raise CommandFailed(f"stopped with {counted(left, 'event')} pending") from None
+    log.info("stopped")
 
 
 def _imported(name: str) -> Handler:
@@ -82,24 +99,13 @@ def _imported(name: str) -> Handler:
     return handler
 
 
-async def _work(
-    path: Path, settings: CliSettings, name: str, handler: Handler, options: Any
-) -> None:
-    stop = StopRequest(STOP_SECONDS)
-    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, stop.ask, "SIGHUP")
-    # A worker may start before the program that makes the file, or the stream, and waits for
-    # events. One that is to empty it would wrongly report success on a mistyped name.
-    until_empty = options["until_empty"]
-    opening = AsyncReservoir.open(path, durability=settings.durability, create=not until_empty)
-    async with await opening as buffer:
-        stream = AsyncStream(buffer._async, name)
-        log.info("opened %s", path)
-        working = asyncio.create_task(stream.consume(handler, **options))
-        stopping = asyncio.create_task(stop.asked.wait())
-        await asyncio.wait([working, stopping], return_when=asyncio.FIRST_COMPLETED)
-        working.cancel()
-        with suppress(asyncio.CancelledError):
-            await working
-        if until_empty and working.cancelled() and (left := (await stream.snapshot()).pending_rows):
-            raise CommandFailed(f"stopped with {counted(left, 'event')} still pending")
-    log.info("stopped")
+class _Stopped(BaseException):
+    """Interrupts `consume`, which then lets the calls under way finish."""
+
+
+def _stop(number: int, _: object) -> None:
+    # One Ctrl-C often arrives twice: from the terminal, and from a parent that passes it on.
+    for each in _STOP_SIGNALS:
+        signal.signal(each, lambda *_: None)
+    begin_stopping(signal.Signals(number).name, STOP_SECONDS)
+    raise _Stopped

@@ -4,9 +4,8 @@ import asyncio
 import signal
 import sys
 import threading
-from collections.abc import Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import copy_context
 from typing import Any
 
@@ -19,6 +18,8 @@ from reservoir.forward.forwarder import Forwarder
 from reservoir.forward.leases import look
 from reservoir.forward.settings import ForwardSettings
 from reservoir.forward.sinks.function import FunctionSink
+from reservoir.model.errors import ReservoirClosed
+from reservoir.signals import handling_signals
 
 
 class Worker:
@@ -45,11 +46,15 @@ class Worker:
             running = asyncio.create_task(self._forwarder.run())
             try:
                 poll_seconds = POLL_SECONDS if self._until_empty else None
-                while not running.done() and not (self._until_empty and await self._is_empty()):
+                while not running.done():
+                    if self._until_empty and await self._is_empty():
+                        return
                     await asyncio.wait([running], timeout=poll_seconds)
             finally:
                 self.stop()
                 await running
+            if self._until_empty and not await self._is_empty():
+                raise ReservoirClosed("it was closed with events still pending")
 
     async def _is_empty(self) -> bool:
         name = self._queue._name
@@ -82,18 +87,13 @@ def run_blocking(engine: Engine, stream: str, handler: Handler, options: Consume
         finally:
             worker.stop()
             if not ended.cancel():  # which succeeds only if the thread has not begun
-                ended.result()
+                wait([ended])
+    ended.result()
 
 
-@contextmanager
-def _exiting_on_sigterm(status: int) -> Iterator[None]:
+def _exiting_on_sigterm(status: int) -> AbstractContextManager[None]:
     """By default SIGTERM kills at once, like a crash. A program's own handler is left alone."""
     in_main_thread = threading.current_thread() is threading.main_thread()
     if not in_main_thread or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
-        yield
-        return
-    try:
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(status))
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        return nullcontext()
+    return handling_signals(lambda *_: sys.exit(status), signal.SIGTERM)

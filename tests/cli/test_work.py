@@ -68,7 +68,7 @@ def test_a_signal_lets_the_call_under_way_finish(work, buffer, number, flags, st
     buffer.append_many([int(number)] * 2)
     done = work("jobs:signalled", "--ordered", *flags)
     assert done.returncode == status
-    assert done.stderr.endswith("1 event still pending\n" if status else "stopped\n")
+    assert done.stderr.endswith("1 event pending\n" if status else "stopped\n")
     assert [event.state for event in buffer.events()] == ["delivered", "pending"]
 
 

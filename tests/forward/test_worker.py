@@ -151,6 +151,32 @@ reservoir.Reservoir.open({str(path)!r}).consume(handle, ordered=True, until_empt
         assert subprocess.run([sys.executable, "-c", program], timeout=60).returncode == status
         assert [event.state for event in blocking.events()] == ["delivered", "pending"]
 
+    def test_closing_before_it_is_empty_is_no_success(self, blocking):
+        blocking.append_many(numbered(2))
+        with pytest.raises(ReservoirClosed, match="still pending"):
+            empty(blocking, lambda event: blocking.close(), ordered=True)
+
+    @pytest.mark.parametrize(
+        "command", ["jobs.py", "-m reservoir work jobs:handle --db events.db --until-empty"]
+    )
+    def test_a_handlers_child_dies_of_sigterm_and_the_worker_goes_on(self, blocking, path, command):
+        (path.parent / "jobs.py").write_text("""
+import multiprocessing, time, reservoir
+def handle(event):
+    child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[30])
+    child.start()
+    time.sleep(event.json())
+    child.terminate()
+    child.join()
+    print(child.exitcode, flush=True)
+if __name__ == "__main__":
+    reservoir.Reservoir.open("events.db").consume(handle, until_empty=True)
+""")
+        blocking.append_many([0, 0.1])
+        run = [sys.executable, *command.split()]
+        printed = subprocess.check_output(run, cwd=path.parent, timeout=20)
+        assert printed.split() == [b"-15", b"-15"]
+
     def test_a_consumers_thread_may_outlive_the_main_one(self, blocking, path):
         program = f"""
 import threading, reservoir
@@ -236,6 +262,14 @@ class TestMaxFailures:
         let_go.set()
         await consuming
         assert [event.state for event in await buffer.events()] == ["dead_letter", "delivered"]
+
+    def test_nor_for_waiting_behind_others_for_the_last_free_thread(self, blocking):
+        let_go = threading.Event()
+        blocking.append_many([20] * 7 + [0.1] * 12)
+        options = {"timeout_seconds": 0.5, "max_failures": 1}
+        empty(blocking, lambda event: let_go.wait(event.json()), **options)
+        let_go.set()
+        assert list(errors(blocking)) == [b"20"]
 
 
 class TestBatches:

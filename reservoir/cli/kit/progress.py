@@ -8,8 +8,8 @@ from contextlib import contextmanager
 import click
 from rich.progress import BarColumn, MofNCompleteColumn, TaskID
 
-from reservoir.cli.kit.stopping import handling_signals
 from reservoir.cli.kit.terminal import progress_bars
+from reservoir.signals import handling_signals
 
 _SECONDS_BETWEEN_LINES = 5.0
 

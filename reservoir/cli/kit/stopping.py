@@ -5,22 +5,10 @@ import logging
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 
 from reservoir.cli.kit.exits import EXIT_FAILED
 
 log = logging.getLogger(__name__)
-
-
-@contextmanager
-def handling_signals(handler: Callable[..., object], *numbers: signal.Signals) -> Iterator[None]:
-    before = {number: signal.signal(number, handler) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, earlier in before.items():
-            signal.signal(number, earlier)
 
 
 class StopRequest:
@@ -36,11 +24,14 @@ class StopRequest:
         # A second signal changes nothing. One Ctrl-C often arrives twice: from the terminal, and
         # from a parent such as make that passes it on.
         if not self.asked.is_set():
-            log.info("stopping: %s", why)
             self.asked.set()
-            seconds = self._deadline_seconds
-            late = f"could not stop within {seconds:g} s; exiting with everything accepted kept"
-            exit_after(seconds, EXIT_FAILED, late)
+            begin_stopping(why, self._deadline_seconds)
+
+
+def begin_stopping(why: str, seconds: float) -> None:
+    log.info("stopping: %s", why)
+    late = f"could not stop within {seconds:g} s; exiting with everything accepted kept"
+    exit_after(seconds, EXIT_FAILED, late)
 
 
 def exit_after(seconds: float, status: int, error: str | None = None) -> None:

@@ -189,7 +189,9 @@ class Policy:
         if not self._queue.ready or self._sending_alone:
             return math.inf
         event = self._queue.ready[0][0]
-        if self.in_flight and self._goes_alone(event):
+        # A send that had to queue for a thread could time out through no fault of its events.
+        has_no_place = self.in_flight + self._sink.stuck_sends >= self.settings.sends_at_once
+        if self.in_flight and (has_no_place or self._goes_alone(event)):
             return math.inf
         # While failed events wait for a delivery and few others are left, send those one by one.
         # Each delivery can then give a strike, where a burst of them would give only one.

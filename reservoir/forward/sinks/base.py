@@ -42,6 +42,11 @@ class Sink(ABC):
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
 
+    @property
+    def stuck_sends(self) -> int:
+        """Those that have timed out but still run, each in the place of a new send."""
+        return 0
+
     def group(self, events: list[Event]) -> list[list[Event]]:
         """Divide events into sends, keeping their order."""
         sends: list[list[Event]] = []

@@ -63,6 +63,10 @@ class FunctionSink(Sink):
         self._calls: dict[tuple[str, ...], Future[object]] = {}
         self._awaited = 0  # the calls that have not timed out
 
+    @property
+    def stuck_sends(self) -> int:
+        return max(len(self._calls) - self._awaited, 0)
+
     async def send(self, events: list[Event]) -> Failure | None:
         # The function may change its list, and the forwarder still needs this one.
         call = partial(self._function, events.copy() if self._takes_lists else events[0])
@@ -87,7 +91,7 @@ class FunctionSink(Sink):
         ids = tuple(event.id for event in events)
         call = self._calls.get(ids)
         if call is None:
-            if len(self._calls) - self._awaited >= self._max_threads:
+            if self.stuck_sends >= self._max_threads:
                 # These events would time out too, and be blamed for a call that was never made.
                 raise Outage("every thread is still in a call that timed out")
             call = self._calls[ids] = Future()
