@@ -19,7 +19,7 @@ from reservoir import AsyncReservoir, ReservoirClosed
 from reservoir.cli.kit.exits import CommandFailed
 from reservoir.cli.kit.logs import log_to_stderr
 from reservoir.cli.kit.reloading import Reloader, read_aside
-from reservoir.cli.kit.stopping import StopRequest
+from reservoir.cli.kit.stopping import STOP_SECONDS, StopRequest
 from reservoir.cli.kit.terminal import counted
 from reservoir.cli.served_streams import ServedStreams
 from reservoir.cli.server_plan import Plan
@@ -29,8 +29,6 @@ from reservoir.http.guard import Role
 from reservoir.http.listening import Listener, serving
 
 log = logging.getLogger("reservoir.serve")
-
-STOP_SECONDS = 9.5
 
 
 def run(settings: CliSettings) -> None:

@@ -17,7 +17,7 @@ from reservoir.api.consuming import Handler
 from reservoir.cli.kit.exits import CommandFailed
 from reservoir.cli.kit.logs import LogSection, log_to_stderr
 from reservoir.cli.kit.sections import Given, Section
-from reservoir.cli.kit.stopping import begin_stopping
+from reservoir.cli.kit.stopping import STOP_SECONDS, begin_stopping
 from reservoir.cli.kit.terminal import counted
 from reservoir.cli.kit.values import COUNT, SIZE
 from reservoir.cli.settings import STREAM, CliSettings, DurabilitySection, ForwardSection
@@ -27,7 +27,6 @@ from reservoir.signals import handling_signals
 
 log = logging.getLogger("reservoir.work")
 
-STOP_SECONDS = 9.5
 _STOP_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
 
 # The forwarder's settings, without the `forward_` in their names.

@@ -62,7 +62,7 @@ def plain(value: Any, where: str = "$", in_record: bool = False) -> Any:
             raise Unstorable(where, "is a set, which JSON lacks; make it a list")
     if _is_secret(value):
         raise Unstorable(where, _SECRET)
-    if _is_model(type(value)):
+    if is_pydantic(type(value)):
         return _model(value, where)
     if is_dataclass(type(value)):
         return _object(_set_fields(value), where, True)
@@ -115,9 +115,9 @@ def _struct(struct: Any, where: str) -> Any:
     return _object(tag + [item for item in members.items() if item[1] is not UNSET], where, True)
 
 
-def _is_model(kind: type) -> bool:
+def is_pydantic(kind: object) -> bool:
     """A pydantic model, or one of pydantic's own dataclasses."""
-    return hasattr(kind, "__pydantic_serializer__")
+    return isinstance(kind, type) and hasattr(kind, "__pydantic_serializer__")
 
 
 def _is_secret(value: object) -> bool:
@@ -162,7 +162,7 @@ class _Review:
             self._records.append(type(value))
             self.check(value.root, dump, where)
             self._records.pop()
-        elif _is_model(type(value)) or is_dataclass(type(value)):
+        elif is_pydantic(type(value)) or is_dataclass(type(value)):
             if isinstance(dump, dict):
                 _refuse_if_narrowed(value, dump, where)
             self._records.append(type(value))
@@ -233,6 +233,6 @@ def _written_names(kind: type) -> dict[str, str]:
 
 def _reads_its_bytes(records: list[type]) -> bool:
     """The innermost of pydantic's own classes decides."""
-    kind = next(filter(_is_model, reversed(records)))
+    kind = next(filter(is_pydantic, reversed(records)))
     config = getattr(kind, "model_config", None) or getattr(kind, "__pydantic_config__", {})
     return bool(config.get("ser_json_bytes", "utf8") == config.get("val_json_bytes", "utf8"))

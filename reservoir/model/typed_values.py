@@ -6,13 +6,14 @@ import msgspec
 
 from reservoir.model import exact_json
 from reservoir.model.errors import BodyMismatch, InvalidRequest
+from reservoir.model.plain_values import is_pydantic
 
 _PROBLEMS_NAMED = 5
 
 
 def decode(body: bytes, kind: Any, what: str) -> Any:
     try:
-        return _validated(kind, body) if _is_pydantic(kind) else _decoded(body, kind)
+        return _validated(kind, body) if is_pydantic(kind) else _decoded(body, kind)
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise BodyMismatch(f"{what} does not fit the type: {error}") from None
     except (TypeError, NameError) as error:
@@ -33,11 +34,7 @@ def _decoded(body: bytes, kind: Any) -> Any:
 
 def _custom(kind: type, value: Any) -> Any:
     # msgspec refuses a result that is not of the kind.
-    return _validated(kind, exact_json.encode(value)) if _is_pydantic(kind) else value
-
-
-def _is_pydantic(kind: Any) -> bool:
-    return isinstance(kind, type) and hasattr(kind, "__pydantic_validator__")
+    return _validated(kind, exact_json.encode(value)) if is_pydantic(kind) else value
 
 
 def _validated(kind: Any, body: bytes) -> Any:

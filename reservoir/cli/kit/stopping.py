@@ -10,6 +10,8 @@ from reservoir.cli.kit.exits import EXIT_FAILED
 
 log = logging.getLogger(__name__)
 
+STOP_SECONDS = 9.5  # for a process that runs forwarders, which promise ten
+
 
 class StopRequest:
     """The request to stop a server, by SIGTERM, SIGINT or `ask`. It starts the deadline."""

@@ -189,15 +189,13 @@ class Policy:
         if not self._queue.ready or self._sending_alone:
             return math.inf
         event = self._queue.ready[0][0]
-        # A send that had to queue for a thread could time out through no fault of its events.
-        has_no_place = self.in_flight + self._sink.stuck_sends >= self.settings.sends_at_once
-        if self.in_flight and (has_no_place or self._goes_alone(event)):
+        if self.in_flight and self._goes_alone(event):
             return math.inf
         # While failed events wait for a delivery and few others are left, send those one by one.
         # Each delivery can then give a strike, where a burst of them would give only one.
         scarce = self._planner.backlog_is_short and bool(self._queue.kept_bytes)
         one_by_one = scarce and event.seq not in self._queue.kept_bytes
-        return self.pace.next_send_at(self.in_flight, one_by_one=one_by_one)
+        return self.pace.next_send_at(self.in_flight, self._sink.stuck_sends, one_by_one=one_by_one)
 
     def _goes_alone(self, event: Event) -> bool:
         """Whether it may crash this process or the downstream, failing any send beside it."""
