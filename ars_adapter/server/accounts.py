@@ -26,8 +26,10 @@ _RECORD_IDS = ("session_id", "lease_id", "run_id")
 class Accounts:
     """`async with Accounts(settings) as accounts:` runs the alarms for as long as the block."""
 
-    def __init__(self, settings: ServerSettings) -> None:
+    def __init__(self, settings: ServerSettings, *, only: str | None = None) -> None:
+        """With `only`, the folder's other accounts are left to other processes."""
         self.settings = settings
+        self._only = only if only is None else check_account(only)
         self.tenants: dict[str, Tenant] = {}
         # Threads start on demand, and there are enough that no account waits for another's.
         self._threads = ThreadPoolExecutor(
@@ -55,12 +57,31 @@ class Accounts:
             await asyncio.wait_for(asyncio.gather(*last), LAST_PASS_SECONDS)
         await asyncio.gather(*(tenant.close(even_if_busy=True) for tenant in tenants))
         self._threads.shutdown(wait=False)
-        for tenant in tenants:
-            if tenant.status and tenant.status.mirror_lag_events:
-                log.warning(
-                    "account %s: %d changes are not mirrored; they wait in its database",
-                    *(tenant.name, tenant.status.mirror_lag_events),
-                )
+        for name, count in self.unmirrored().items():
+            log.error(
+                "account %s: %d changes are not mirrored; they wait in its database", name, count
+            )
+
+    def stop(self) -> None:
+        """Say that the end is near. Calls are still answered, but none waits for news."""
+        self._schedule.stopping = True
+
+    def unmirrored(self) -> dict[str, int]:
+        """How many changes each account was last seen to hold alone. Final once the block ends."""
+        return {
+            name: tenant.status.mirror_lag_events
+            for name, tenant in self.tenants.items()
+            if tenant.status and tenant.status.mirror_lag_events
+        }
+
+    async def not_ready(self, account: str | None = None) -> dict[str, str]:
+        """The accounts that take no writes, each as fenced, refusing, unreadable or stopping."""
+        names = list(self.tenants) if account is None else [check_account(account)]
+        if self._schedule.stopping:
+            return dict.fromkeys(names, "stopping")
+        tenants = [self.tenants[name] for name in names if name in self.tenants]
+        await asyncio.gather(*(tenant.read_status() for tenant in tenants))
+        return {each.name: why for each in tenants if (why := each.why_no_writes)}
 
     async def call(self, account: str, tool: str, arguments: Any) -> dict[str, Any]:
         """Run a tool. An account's first write makes its database."""
@@ -94,6 +115,8 @@ class Accounts:
         """Refuse a call that would fail anyway, before it can make an empty database."""
         path = database_path(self.settings.data, check_account(account))
         checked = check_call(tool, arguments)
+        if self._only not in (None, account):
+            raise ReservoirError("not_found", f"only the account {self._only} is served here")
         if path.exists():
             return
         if not checked.writes or checked.verb == "remove" or any(map(arguments.get, _RECORD_IDS)):
@@ -161,7 +184,7 @@ class Accounts:
             if path.suffix == SUFFIX:
                 with suppress(InvalidRequest):
                     names.add(check_account(path.stem))
-        return names
+        return names if self._only is None else names & {self._only}
 
 
 async def _cancel(tasks: list[asyncio.Task[None]]) -> None:

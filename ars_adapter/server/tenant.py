@@ -56,6 +56,14 @@ class Tenant:
         succeeded_at = self.status and self.status.last_verify_success_at
         return self.verify_failed_at is not None and self.verify_failed_at >= (succeeded_at or 0)
 
+    @property
+    def why_no_writes(self) -> str | None:
+        if self.status is None:
+            return "unreadable" if self.alarm_failure else None
+        if self.status.fenced:
+            return "fenced"
+        return None if self.status.outbox.admitting else "refusing"
+
     async def in_thread(self, work: Callable[..., T], /, *args: Any, **named: Any) -> T:
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self._threads, partial(work, *args, **named))

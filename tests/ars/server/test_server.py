@@ -7,8 +7,10 @@ import threading
 import pytest
 
 from ars_adapter import ArsStore, restore
+from ars_adapter.server.accounts import Accounts
+from ars_adapter.server.settings import ServerSettings
 from reservoir import Limits
-from tests.ars.harness import BY, DAY, contents, count, whole_log
+from tests.ars.harness import BY, DAY, contents, count, refused, whole_log
 from tests.ars.serving import ArsServer, serving
 from tests.support.server import wait_for
 
@@ -197,3 +199,32 @@ def test_a_kill_loses_no_answered_write_and_a_stop_leaves_none_unmirrored(data, 
     restore(data / "acme.db", account="acme", objects=location)
     with ArsStore.open(data / "acme.db", account="acme", objects=location) as store:
         assert len(whole_log(store)) == 21
+
+
+async def test_a_process_for_one_account_leaves_the_others_alone(data, bucket, open_store):
+    for name in ("acme", "other"):
+        open_store(name, account=name).log.append(type="note", data=None, provenance=BY)
+    async with Accounts(ServerSettings(data=data, objects=bucket), only="acme") as accounts:
+        assert len((await accounts.call("acme", "ars_log_read", {}))["entries"]) == 1
+        with refused("not_found"):
+            await accounts.call("other", "ars_log_read", {})
+    assert accounts.unmirrored() == {}
+    assert open_store().status().mirror_lag_events == 0
+    assert open_store("other", account="other").status().mirror_lag_events == 1
+
+
+async def test_readiness_names_each_account_that_takes_no_writes_and_why(data, bucket, open_store):
+    (data / "broken.db").write_bytes(b"not a database" * 1000)
+    async with serving(data, bucket, alarm_interval_seconds=DAY) as client:
+        accounts = client.accounts
+        for name in ("acme", "full", "well"):
+            await client.note(name)
+            await client.until("ars_mirror_watermark", 1, name)
+        open_store()._account.note(fenced="it was handed over")
+        open_store("full", account="full", limits=Limits(max_pending_rows=0))
+        assert await accounts.not_ready("acme") == {"acme": "fenced"}
+        assert await accounts.not_ready("well") == {}
+        expected = {"acme": "fenced", "full": "refusing", "broken": "unreadable"}
+        assert await accounts.not_ready() == expected
+        accounts.stop()
+        assert await accounts.not_ready("well") == {"well": "stopping"}
