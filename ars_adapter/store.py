@@ -2,14 +2,13 @@
 
 import logging
 import os
-import threading
 import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-from ars_adapter.alarm.epochs import ALREADY_USED
+from ars_adapter.alarm import epochs
 from ars_adapter.alarm.passes import Alarm, AlarmReport
 from ars_adapter.db.account import OUTBOX_RETENTION, OWNER, Account
 from ars_adapter.db.status import ArsStatus, status_of
@@ -31,8 +30,6 @@ from ars_adapter.recovery.verifying import VerifyReport, verify
 from reservoir import Clock, InvalidRequest, Limits, Reservoir, ReservoirClosed, StorageFailed
 
 log = logging.getLogger(__name__)
-
-_PROBE_SECONDS = 2.0
 
 
 class ArsStore:
@@ -67,6 +64,9 @@ class ArsStore:
     ) -> Self:
         """Open the account's database, or make it. This works while the objects are down.
 
+        A new database takes writes once the objects have shown that the account is new: at once
+        if they answer now, and otherwise after the first alarm that reaches them.
+
         `limits` bound the changes that are not mirrored yet, and are stored in the file.
         """
         layout = Layout(open_objects(objects), check_account(account))
@@ -75,14 +75,20 @@ class ArsStore:
         if limits and limits.max_event_bytes is not None and limits.max_event_bytes < MAX_ROW_BYTES:
             raise InvalidRequest(f"max_event_bytes must be at least {MAX_ROW_BYTES}, the row cap")
         file = Path(path).absolute()
-        if create and not file.exists() and _is_seen_to_be_used(layout):
-            raise Fenced(ALREADY_USED)
+        is_made = create and not file.exists()
+        is_new = is_made and _is_known_to_be_new(layout)
         reservoir = Reservoir.open(
             file, owner=OWNER, limits=limits, retention=OUTBOX_RETENTION, create=create, clock=clock
         )
         try:
             window = retention or ResidentWindow()
-            return cls(Account(file, reservoir, layout, window, settings or ArsSettings(), clock))
+            opened = Account(file, reservoir, layout, window, settings or ArsSettings(), clock)
+            if opened.may_be_lost and not is_made:
+                with suppress(Fenced):  # The first alarm finds the same, and fences the file.
+                    is_new = _is_known_to_be_new(layout)
+            if is_new:
+                opened.may_be_lost = False
+            return cls(opened)
         except BaseException:
             reservoir.close()
             raise
@@ -125,20 +131,10 @@ class ArsStore:
         self.close()
 
 
-def _is_seen_to_be_used(objects: Layout) -> bool:
-    """Whether the account has objects, if the object store says so promptly.
-
-    Without an answer, a new database is made anyway. Its first alarm asks again before it writes
-    any object, and fences the database if the account is in use.
-    """
-    used = threading.Event()
-
-    def probe() -> None:
-        with suppress(ObjectsUnreachable):
-            if objects.is_used():
-                used.set()
-
-    thread = threading.Thread(target=probe, name="ars-probe", daemon=True)
-    thread.start()
-    thread.join(_PROBE_SECONDS)
-    return used.is_set()
+def _is_known_to_be_new(objects: Layout) -> bool:
+    """False if the objects are down. Raises `Fenced` if they hold the account already."""
+    try:
+        epochs.require_new(objects)
+    except ObjectsUnreachable:
+        return False
+    return True

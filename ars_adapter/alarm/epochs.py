@@ -33,6 +33,14 @@ def claim(objects: Layout, epoch: int, store_id: str, base_seq: int) -> bool:
         return create_or_match(objects, objects.epoch_key(epoch), document)
 
 
+def require_new(objects: Layout) -> None:
+    """Raise unless the objects can be reached, and hold nothing of this account."""
+    with alarm_path():
+        objects.store.prepare()
+    if objects.is_used():
+        raise Fenced(ALREADY_USED)
+
+
 def confirm(account: Account, *, thorough: bool = False, afresh: bool = False) -> None:
     """Raise `Fenced` unless this store owns the objects. `thorough` also checks their history."""
     # Every pass calls this, so in the usual case it reads only two objects.
@@ -66,6 +74,7 @@ def _claim_first(account: Account, store_id: str) -> None:
     # Epoch 1 may be this store's own, if it crashed between claiming and recording it.
     if objects.is_used() and _owner(objects, 1) != store_id:
         fence(account, ALREADY_USED)
+    account.may_be_lost = False
     if account.last_seq():
         if not claim(objects, 1, store_id, 0):
             fence(account, ALREADY_USED)

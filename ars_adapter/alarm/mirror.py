@@ -3,6 +3,8 @@
 klappy://canon/constraints/ars-bounded-storage#P4
 """
 
+from collections.abc import Callable
+
 from ars_adapter.alarm import epochs
 from ars_adapter.alarm.uploads import create_or_match, create_or_replace
 from ars_adapter.db import schema_meta
@@ -17,6 +19,7 @@ from reservoir import StorageFailed
 
 _BATCH_EVENTS = 5_000
 _BATCH_BYTES = 4 * 1024 * 1024
+_UPLOADS_AT_ONCE = 32
 
 
 class Mirror:
@@ -28,11 +31,15 @@ class Mirror:
     def catch_up(self, through_seq: int, progress: Progress) -> None:
         known = self._account.meta()
         start = watermark = known["watermark"]
-        while watermark < through_seq:
-            watermark = self._mirror_batch(known["epoch"], watermark)
+
+        def report() -> None:
             progress("mirror", min(watermark, through_seq) - start, through_seq - start)
 
-    def _mirror_batch(self, epoch: int, watermark: int) -> int:
+        while watermark < through_seq:
+            watermark = self._mirror_batch(known["epoch"], watermark, report)
+            report()
+
+    def _mirror_batch(self, epoch: int, watermark: int, report: Callable[[], None]) -> int:
         reservoir = self._account.reservoir
         # The alarm's lock keeps other consumers out. A lease would only add a wait after a crash.
         events = reservoir.claim(_BATCH_EVENTS, lease_seconds=0, max_bytes=_BATCH_BYTES)
@@ -42,7 +49,8 @@ class Mirror:
         lines = [event.body for event in events]
         bodies = self._take_bodies(tail, lines)
         # Bodies go first, so that a restore never sees a change whose body is missing.
-        list(in_parallel(self._upload_body, bodies))
+        for _ in in_parallel(self._upload_body, bodies, width=_UPLOADS_AT_ONCE):
+            report()
         self._upload_tail(tail, lines)
         with reservoir.transaction(draining=True) as tx:
             tx.ack(events)

@@ -77,15 +77,14 @@ class Alarm:
         failures: list[ReservoirError] = []
         expired = rotated = collected = 0
         took_snapshot = False
+        with alarm_path(), _deferred(failures):
+            # Before the lock, which another pass may hold while it waits for the bucket.
+            expired = self.expire()
         with self._exclusively():
             account.records.forget()
             before = account.meta()
             if full:  # Record the request first, so that a later pass does it if this one fails.
                 account.note(snapshot_wanted=1)
-            if "fenced" not in before:
-                with _deferred(failures):
-                    expiry.watch_admission(account)
-                    expired = expiry.expire(account)
             self._catch_up(account.last_seq(), progress, afresh=afresh)
             with _deferred(failures):
                 resumed = expiry.resume_if_admitting(account)
@@ -111,10 +110,17 @@ class Alarm:
             collected_objects=collected,
         )
 
-    def mirror_through(self, seq: int, progress: Progress) -> None:
-        """Mirror the changes up to `seq`, without the other steps of a pass."""
+    def expire(self) -> int:
+        """The first step of a pass alone. It waits neither for the objects nor for another pass."""
+        if "fenced" in self._account.meta():
+            return 0
+        expiry.watch_admission(self._account)
+        return expiry.expire(self._account)
+
+    def mirror(self, progress: Progress) -> None:
+        """Mirror what is pending, without the other steps of a pass."""
         with self._exclusively():
-            self._catch_up(seq, progress, afresh=False)
+            self._catch_up(self._account.last_seq(), progress, afresh=False)
 
     def _catch_up(self, seq: int, progress: Progress, *, afresh: bool) -> None:
         epochs.confirm(self._account, thorough=not self._history_checked, afresh=afresh)

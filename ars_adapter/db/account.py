@@ -11,7 +11,7 @@ from ars_adapter.db.lease_clock import LeaseClock
 from ars_adapter.db.queries import scalar
 from ars_adapter.db.reading import Records
 from ars_adapter.db.writing import RowWrite
-from ars_adapter.model.errors import Fenced
+from ars_adapter.model.errors import Fenced, ObjectsUnreachable
 from ars_adapter.model.settings import ArsSettings, ResidentWindow
 from ars_adapter.objects.layout import Layout
 from reservoir import CapacityRefused, Clock, Reservoir, Retention, StorageFailed
@@ -19,6 +19,7 @@ from reservoir import CapacityRefused, Clock, Reservoir, Retention, StorageFaile
 OWNER = "ars"
 # An acknowledged change is in the object store, so keeping it here would only grow the file.
 OUTBOX_RETENTION = Retention(delivered=0, max_delivered_bytes=0)
+NOT_KNOWN_TO_BE_NEW = "an empty database takes no writes until the objects show that it is new"
 
 
 @dataclass(eq=False, repr=False)
@@ -35,6 +36,9 @@ class Account:
         schema_meta.prepare_database(self.reservoir, self.objects.account)
         with self.reservoir.read() as db:
             self.lease_clock = LeaseClock(db, self.now_ms())
+            # An empty database may be a new account, or a lost one on a new disk. Only the objects
+            # can say which, and writes that are taken before then could never be mirrored.
+            self.may_be_lost = not db.last_seq and not schema_meta.read(db)["epoch"]
 
     def now_ms(self) -> int:
         return round(self.clock.time() * 1000)
@@ -58,6 +62,8 @@ class Account:
             with self.reservoir.transaction(draining=draining) as tx:
                 if why := scalar(tx, "SELECT value FROM schema_meta WHERE name = 'fenced'"):
                     raise Fenced(why)
+                if self.may_be_lost and not tx.last_seq:
+                    raise ObjectsUnreachable(self.objects.epoch_key(1), NOT_KNOWN_TO_BE_NEW)
                 limit = self.settings.max_body_bytes
                 write = RowWrite(tx, self.objects, provenance, self.now_ms(), limit)
                 yield write

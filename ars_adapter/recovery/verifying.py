@@ -53,7 +53,7 @@ def verify(account: Account, alarm: Alarm, progress: Progress) -> VerifyReport:
     epochs = range(1, account.meta()["epoch"] + 1)
     audit.run("check epochs", [partial(formats.read_epoch, account.objects, n) for n in epochs])
     try:
-        alarm.mirror_through(last_seq, progress)
+        alarm.mirror(progress)
     except Fenced as error:
         audit.report(error.detail)
     else:

@@ -4,8 +4,10 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ars_adapter.alarm.epochs import require_new
 from ars_adapter.model.settings import DAY_SECONDS, ArsSettings, ResidentWindow
-from ars_adapter.objects import Location
+from ars_adapter.objects import Location, open_objects
+from ars_adapter.objects.layout import Layout
 from ars_adapter.store import ArsStore
 from reservoir import Clock, Limits
 
@@ -32,8 +34,12 @@ class ServerSettings:
     clock: Clock = time
 
     def open(self, account: str, *, create: bool) -> ArsStore:
+        path = database_path(self.data, account)
+        if create and not path.exists():
+            # An empty file, made during an outage, would answer reads and be in a restore's way.
+            require_new(Layout(open_objects(self.objects), account))
         return ArsStore.open(
-            database_path(self.data, account),
+            path,
             account=account,
             objects=self.objects,
             retention=self.retention,

@@ -84,18 +84,31 @@ def test_a_stale_store_collects_nothing(old, bucket, restored, clock):
 
 
 @on_both_backends
-def test_a_new_store_refuses_an_account_that_has_objects(old, open_store, tmp_path, monkeypatch):
-    monkeypatch.setattr("ars_adapter.store._PROBE_SECONDS", 60)
+def test_a_new_store_refuses_an_account_that_has_objects(old, open_store, tmp_path):
     with refused("conflict", "ars restore"):
         open_store("new")
     assert list(tmp_path.glob("data/new*")) == []
     assert open_store("other", account="acme-2").status().fenced is None
 
 
-def test_a_new_store_made_during_an_outage_is_refused_before_it_writes(old, bucket, open_store):
+def test_a_new_account_takes_writes_once_the_objects_have_shown_that_it_is_new(bucket, open_store):
     bucket.down = True
+    first, second = open_store("first"), open_store("second", account="second")
+    with refused("storage_io", "until the objects show that it is new"):
+        fill_log(first, 1)
+    bucket.down = False
+    first.alarm()
+    fill_log(first, 1)
+    second.close()
+    fill_log(open_store("second", account="second"), 1)
+
+
+def test_an_empty_disk_during_an_outage_acknowledges_no_write(old, bucket, open_store):
+    bucket.down = True
+    open_store("new").close()
     new = open_store("new")
-    fill_log(new, 1)
+    with refused("storage_io"):
+        fill_log(new, 1)
     bucket.down = False
     bucket.calls.clear()
     with refused("conflict", "ars restore"):

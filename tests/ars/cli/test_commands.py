@@ -115,10 +115,11 @@ def test_import_mirrors_at_once_and_says_when_it_is_a_repeat(command, old_value,
 def test_an_import_that_cannot_be_mirrored_says_so_and_a_repeat_finishes_it(
     command, old_value, location, restored
 ):
-    location.write_text("a file where the directory should be")
+    location.mkdir()
+    (location / ".incoming").write_text("a file where uploads need a directory")
     ran = command("import-legacy", old_value)
     assert (ran.status, "imported, but not yet mirrored" in ran.err) == (75, True)
-    location.unlink()
+    (location / ".incoming").unlink()
     assert command("import-legacy", old_value).status == 0
     assert count(restored(), "sessions") == 1
 

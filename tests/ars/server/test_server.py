@@ -46,8 +46,13 @@ async def test_stopping_mirrors_what_the_last_alarm_did_not(data, bucket, clock,
 async def test_while_the_bucket_is_down_writes_go_on_to_the_quota_and_then_resume_unaided(
     data, bucket, clock, restored, caplog
 ):
-    bucket.down = True
     async with serving(data, bucket, clock=clock, limits=Limits(max_pending_rows=3)) as client:
+        bucket.down = True
+        assert ((await client.note()).status, list(data.iterdir())) == (503, [])  # Is it new?
+        bucket.down = False
+        await client.note()
+        await client.until("ars_mirror_lag_events", 0)
+        bucket.down = True
         assert [(await client.note()).status for _ in range(3)] == [200] * 3
         refusal = await client.note()
         assert (refusal.status, refusal.json()["reason"]) == (503, "pending_rows")
