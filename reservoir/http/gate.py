@@ -35,7 +35,8 @@ class Route:
     A route whose `role` is None is open to anyone. With `max_body_bytes`, its bodies count towards
     `max_in_flight_bytes`. Without it, a body may be 256 KiB and counts towards a separate cap, so
     that consumers and health checks are answered however many uploads there are.
-    The scrape token opens it too if it is `scrapable`.
+    The scrape token opens it too if it is `scrapable`. If it is `for_accounts`, so does the token
+    of the `{account}` in its path, or that of any account if its path names none.
     """
 
     method: str
@@ -45,6 +46,7 @@ class Route:
     role: Role | None
     max_body_bytes: int | None = None
     scrapable: bool = False
+    for_accounts: bool = False
 
     async def _body_limit(self, request: web.Request) -> BodyLimit:
         """Called before any of the body is read, so it may also refuse the request."""
@@ -92,14 +94,22 @@ class Gate:
         """For a Prometheus registry: `PREFIX_http_denied_total` by cause, and the doors' own."""
         return DenialCollector(self._denials, prefix)
 
+    def may_operate(self, request: web.Request) -> bool:
+        """For a route `for_accounts` that lets readers in, and does more for those who may."""
+        try:
+            self._guard.admit("operate", request, scrapable=False, for_accounts=True)
+        except Denied:
+            return False
+        return True
+
     def _guarded(self, route: Route) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:
             body = None
             try:
                 if self.closing:
                     raise ReservoirClosed("the server is shutting down")
-                role = route.role
-                verifier = self._guard.admit(role, request, route.scrapable) if role else None
+                role, others = route.role, (route.scrapable, route.for_accounts)
+                verifier = self._guard.admit(role, request, *others) if role else None
                 limit = await route._body_limit(request)
                 reader = self._small if limit is _SMALL_BODY else self._uploads
                 body = reader.read_if_arrived(request, limit)

@@ -1,5 +1,6 @@
 """Decides who may use a route: by bearer token, by signature, or by being a local program."""
 
+import hashlib
 import ipaddress
 from collections.abc import Mapping
 from functools import lru_cache
@@ -23,6 +24,12 @@ class Guard:
         access = settings.access
         tokens = {kind: one_or_more(kind, getattr(access, f"{kind}_token")) for kind in TOKENS}
         self._tokens = {kind: known for kind, known in tokens.items() if known}
+        # There may be thousands. A lookup by digest takes a time that tells nothing of any token.
+        self._accounts = {
+            _digest(token): account
+            for account, given in access.account_tokens.items()
+            for token in one_or_more("account_tokens", given)
+        }
         secrets = {GitHub: settings.github_secret, Standard: settings.webhook_secret}
         self._verifiers: list[Scheme] = [
             scheme(one_or_more("secret", given)) for scheme, given in secrets.items() if given
@@ -35,14 +42,16 @@ class Guard:
         if not (access.ingest_token or self._verifiers):
             self.open_roles.add("ingest")
         # Both of these roles can read events, so a token for either one protects both. So does the
-        # scrape token, whose holder could otherwise do more by leaving it out.
-        if not (access.consume_token or access.operate_token or access.scrape_token):
+        # scrape token or an account's, whose holder could otherwise do more by leaving it out.
+        if not (self._tokens.keys() - {"ingest"} or self._accounts):
             self.open_roles.update(("consume", "operate"))
         # Protected ingest suggests a proxy in front, whose clients must not reach the open roles.
         is_protected = "ingest" not in self.open_roles or bool(settings.doors)
         self.local_only = is_protected and not access.allow_unprotected
 
-    def admit(self, role: Role, request: web.Request, scrapable: bool) -> Scheme | None:
+    def admit(
+        self, role: Role, request: web.Request, scrapable: bool, for_accounts: bool
+    ) -> Scheme | None:
         """Raises `Denied`, or admits. If it returns a verifier, the caller must check the body."""
         headers = request.headers
         if role in self.open_roles:
@@ -58,16 +67,21 @@ class Guard:
         held = [name for name, known in self._tokens.items() if is_among(offered, known)]
         if role in held or "operate" in held or (scrapable and "scrape" in held):
             return None
+        owner = self._accounts.get(_digest(offered[0])) if offered and self._accounts else None
+        if for_accounts and owner is not None and request.match_info.get("account", owner) == owner:
+            return None
 
         good = dict.fromkeys(["scrape"] * scrapable + [role, "operate"])
         wanted = [f"the {name} token" for name in good if name in self._tokens]
+        if for_accounts and self._accounts:
+            wanted.append("the account's own token")
         if role == "ingest":
             for verifier in self._verifiers:
                 if any(map(headers.__contains__, verifier.headers)):
                     return verifier
                 wanted.append(f"a signature in {' or '.join(verifier.headers)}")
         need = " or ".join(wanted) or "the operate token, and the server has none set"
-        cause: Cause = "role" if held else "wrong_token" if scheme else "no_credentials"
+        cause: Cause = "role" if held or owner else "wrong_token" if scheme else "no_credentials"
         raise Denied(cause, f"this route needs {need}")
 
     def refuse_web_pages(self, headers: Mapping[str, str], door: str | None = None) -> None:
@@ -87,6 +101,10 @@ class Guard:
             raise Denied(
                 "web_page", f"Origin {origin!r} is another site, and this route has no token", door
             )
+
+
+def _digest(token: str) -> bytes:
+    return hashlib.sha256(token.encode(errors="surrogatepass")).digest()
 
 
 def _refuse_proxies(request: web.Request) -> None:
