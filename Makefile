@@ -27,7 +27,7 @@ test-newest: ON = $(NEWEST_PYTHON)
 test-newest: RESOLUTION = highest
 test-lowest test-newest: test-%: .venv/has-versions
 	$(BIN)/uv venv --quiet --clear --seed --python $(ON) .venv-$*
-	$(BIN)/uv pip install --quiet --python .venv-$* --resolution $(RESOLUTION) --editable '.[nats,s3]'
+	$(BIN)/uv pip install --quiet --python .venv-$* --resolution $(RESOLUTION) --editable '.[mcp,nats,s3]'
 	$(BIN)/uv pip install --quiet --python .venv-$* --group dev
 	.venv-$*/bin/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
@@ -49,7 +49,7 @@ soak: .venv/has-package
 .venv/has-package: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(INSTALL) 'pip>=25.1'
-	$(INSTALL) --editable '.[nats,s3]'
+	$(INSTALL) --editable '.[mcp,nats,s3]'
 	touch $@
 
 .venv/has-%: .venv/has-package

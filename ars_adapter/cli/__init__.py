@@ -5,7 +5,7 @@ from typing import NoReturn
 import click
 
 from ars_adapter.cli.account_commands import board_export, import_legacy, restore, snapshot, verify
-from ars_adapter.cli.settings import SERVE_SECTIONS, ArsCliSettings, ArsCommand
+from ars_adapter.cli.settings import MCP_SECTIONS, SERVE_SECTIONS, ArsCliSettings, ArsCommand
 from reservoir.cli.kit.exits import run_and_exit
 from reservoir.cli.kit.flags import CONTEXT_SETTINGS
 
@@ -19,9 +19,20 @@ def serve(settings: ArsCliSettings) -> None:
     server_process.run(settings)
 
 
+@click.command(cls=ArsCommand, sections=MCP_SECTIONS)
+def mcp(settings: ArsCliSettings) -> None:
+    """Serve one account's tools to an MCP client, on standard input and output.
+
+    It runs the account's alarm, so beside a server give it the server's settings.
+    """
+    from ars_adapter.cli import mcp_process
+
+    mcp_process.run(settings)
+
+
 @click.group(
     "ars",
-    commands=[serve, restore, verify, snapshot, import_legacy, board_export],
+    commands=[serve, mcp, restore, verify, snapshot, import_legacy, board_export],
     context_settings=CONTEXT_SETTINGS,
 )
 @click.version_option(package_name="ingress-reservoir")

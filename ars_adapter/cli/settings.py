@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import click
 
+from ars_adapter.cli.account_tokens import ACCOUNT_TOKENS
 from ars_adapter.model.settings import check_account
 from ars_adapter.objects import open_objects
 from ars_adapter.server.settings import ServerSettings
@@ -60,17 +61,26 @@ class ArsAccessSection(Section):
 
     operate_token = secret("The bearer token for every tool.")
     consume_token = secret("The bearer token for reading tools and /metrics.")
-    scrape_token = secret("The bearer token for /metrics alone.")
+    scrape_token = secret("The bearer token for /metrics and readiness alone.")
+    account_token = Setting(
+        ACCOUNT_TOKENS,
+        "A bearer token for every tool of one account.",
+        keyword="account_tokens",
+        is_secret=True,
+    )
     allowed_hosts = Setting(_HOSTS, "Host names under which routes without a token answer.")
     allow_unprotected = Setting(values.SWITCH, "Listen beyond loopback without tokens.")
 
 
-class ServerSection(Section):
+class ScheduleSection(Section):
     title = "Accounts"
     target = "ars_adapter.server.settings:ServerSettings"
 
     alarm_interval = Setting(DURATION.above_zero(), "Time between alarms.")
     verify_interval = Setting(DURATION.above_zero().or_off(), "Time between verifies.")
+
+
+class ServerSection(ScheduleSection):
     max_accounts = Setting(COUNT, "Make no more accounts than this.")
     max_open_accounts = Setting(COUNT.above_zero(), "Databases kept open.")
 
@@ -109,6 +119,7 @@ ACCOUNT_SECTIONS = (LocationSection, AccountSection)
 # Every command that runs an alarm takes these. An alarm expires, rotates and deletes by its own
 # settings, so the user must be able to give it the same ones as the server.
 ALARM_SECTIONS = (ResidentSection, StoreSection, OutboxSection)
+MCP_SECTIONS = (*ACCOUNT_SECTIONS, LogSection, ScheduleSection, *ALARM_SECTIONS)
 
 
 class ArsCliSettings(

@@ -25,13 +25,13 @@ class Client:
     def __init__(self, accounts, url, session):
         self.accounts = accounts
         self.port = urlsplit(url).port
-        self._url = url
+        self.url = url
         self._session = session
 
-    async def request(self, method, path, body=None, token=None):
+    async def request(self, method, path, body=None, token=None, headers=None):
         """The path is sent exactly as it is written."""
-        headers = {"Authorization": f"Bearer {token}"} if token else {}
-        url = URL(self._url + path, encoded=True)
+        headers = (headers or {}) | ({"Authorization": f"Bearer {token}"} if token else {})
+        url = URL(self.url + path, encoded=True)
         async with self._session.request(method, url, data=body, headers=headers) as reply:
             return Reply(reply.status, reply.headers, await reply.read())
 

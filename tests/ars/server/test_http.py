@@ -6,6 +6,7 @@ import json
 import pytest
 
 from ars_adapter import TOOLS, ArsSettings
+from reservoir import Limits
 from reservoir.http import Access
 from tests.ars.harness import BY, contents, count
 from tests.ars.serving import serving
@@ -37,7 +38,7 @@ BAD_CALLS = [
 
 @pytest.fixture
 def data(tmp_path):
-    return tmp_path / "data"
+    return tmp_path / "served"
 
 
 @pytest.fixture
@@ -101,7 +102,7 @@ async def test_no_account_name_leaves_the_data_folder_or_the_key_prefix(client, 
         assert reply.json()["detail"].startswith("account must be")
     for name in ("", "../up"):
         assert (await client.note(account=name)).status == 404
-    assert list(tmp_path.rglob("*")) == [tmp_path / "data"]
+    assert list(tmp_path.rglob("*")) == [tmp_path / "served"]
     assert bucket.calls == []
     assert (await client.note(account="a" * 63)).status == 200
 
@@ -189,3 +190,54 @@ async def test_calls_are_counted_by_outcome_and_unknown_tools_add_no_series(clie
         assert await client.metric("ars_tool_calls_total", **labels) == calls
     assert await client.metric("ars_tool_duration_seconds_count", kind="write") == 2
     assert b"made_up" not in (await client.request("GET", "/metrics")).body
+
+
+async def test_an_accounts_token_opens_that_account_and_nothing_else(data, bucket):
+    access = Access(account_tokens={"acme": ["old", "new"], "other": "foreign"})
+    async with serving(data, bucket, access) as client:
+        for token, status in {
+            None: 401,
+            "guess": 401,
+            "foreign": 403,
+            "old": 200,
+            "new": 200,
+        }.items():
+            assert (await client.call("board_upsert", ITEM, token=token)).status == status
+            assert (await client.call("board_list", token=token)).status == status
+            ready = await client.request("GET", "/v1/accounts/acme/readyz", token=token)
+            assert ready.status == status
+        for name in TOOLS:
+            assert (await client.call(name, account="other", token="new")).status == 403
+        assert (await client.request("GET", "/metrics", token="new")).status == 403
+        assert (await client.request("GET", "/v1/tools", token="new")).status == 200
+
+
+async def test_a_fenced_account_says_so_in_its_readiness_and_the_servers(client, restored):
+    async def statuses():
+        paths = ("", "/v1/accounts/acme", "/v1/accounts/other", "/v1/accounts/absent")
+        return [(await client.request("GET", f"{path}/readyz")).status for path in paths]
+
+    await client.note()
+    await client.note(account="other")
+    await client.until("ars_mirror_lag_events", 0)
+    assert await statuses() == [200, 200, 200, 404]
+    restored()
+    await client.note()
+    await client.until("ars_fenced", 1)
+    assert await statuses() == [503, 503, 200, 404]
+    reply = await client.request("GET", "/readyz")
+    assert (reply.json()["fenced"], reply.json()["not_ready"]) == (True, {"fenced": 1})
+    assert b"acme" not in reply.body
+
+
+async def test_an_account_that_refuses_writes_is_not_ready_until_it_drains(data, bucket):
+    async with serving(data, bucket, limits=Limits(max_pending_rows=3)) as client:
+        await client.note()
+        await client.until("ars_mirror_lag_events", 0)
+        bucket.down = True
+        assert [(await client.note()).status for _ in range(5)][-1] == 503
+        problem = (await client.request("GET", "/readyz")).json()
+        assert (problem["reason"], problem["not_ready"]) == ("pending_rows", {"refusing": 1})
+        bucket.down = False
+        await client.until("ars_mirror_lag_events", 0)
+        assert (await client.request("GET", "/readyz")).status == 200
