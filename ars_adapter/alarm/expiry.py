@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from functools import partial
 
+from ars_adapter.db import schema_meta
 from ars_adapter.db.account import Account
-from ars_adapter.db.queries import select
+from ars_adapter.db.queries import scalar, select
 from ars_adapter.db.writing import RowWrite
 from ars_adapter.model.tables import LEASES, RUNS, SESSIONS, Row, Table
 from ars_adapter.nouns import leases, runs, sessions
@@ -26,6 +27,29 @@ _DUE: tuple[tuple[Table, str, Callable[[RowWrite, Row], None]], ...] = (
         runs.lose,
     ),
 )
+_NEXT_DEADLINE = f"""SELECT min(deadline_ms) FROM (
+    SELECT deadline_ms FROM sessions WHERE status = 'open'
+    UNION ALL SELECT deadline_ms FROM leases WHERE status = 'active'
+    UNION ALL SELECT iif({_ITS_SESSION} = 'lost', 0, deadline_ms) FROM runs
+        WHERE status = 'running' AND {_ITS_SESSION} IS NOT 'open')"""
+_WHILE_PAUSED_SECONDS = 1.0
+
+
+def next_due_seconds(account: Account) -> float | None:
+    """How long until `expire` can have work: 0 if it has some now, None if nothing can expire.
+
+    A write may bring that time forward, so ask again after one.
+    """
+    clock = account.lease_clock
+    with account.reservoir.read() as db:
+        if "fenced" in schema_meta.read(db) or (deadline_ms := scalar(db, _NEXT_DEADLINE)) is None:
+            return None
+        now_ms = account.now_ms()
+        seconds: float = (deadline_ms - now_ms + clock.paused_ms(db, now_ms)) / 1000
+    if seconds > 0 and clock.refused_since_ms is not None:
+        # The clock stands still, so a caller would otherwise spin on a deadline that is very near.
+        return max(seconds, _WHILE_PAUSED_SECONDS)
+    return max(seconds, 0.0)
 
 
 def watch_admission(account: Account) -> None:

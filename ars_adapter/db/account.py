@@ -1,5 +1,6 @@
 """One account's database and objects: the state that tools, the alarm and an import share."""
 
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -33,6 +34,7 @@ class Account:
 
     def __post_init__(self) -> None:
         self.records = Records(self.reservoir, self.objects)
+        self.next_write = threading.Event()  # set and replaced by each write that changes a row
         schema_meta.prepare_database(self.reservoir, self.objects.account)
         with self.reservoir.read() as db:
             self.lease_clock = LeaseClock(db, self.now_ms())
@@ -76,6 +78,9 @@ class Account:
         except (CapacityRefused, StorageFailed):
             self.lease_clock.pause(self.now_ms())
             raise
+        if write.events:
+            written, self.next_write = self.next_write, threading.Event()
+            written.set()
         if resuming:
             self.lease_clock.resumed(write.now_ms)
         elif admitted:

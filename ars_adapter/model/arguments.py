@@ -25,6 +25,7 @@ PageSize = Annotated[int, Meta(ge=1, le=1000)]
 Seq = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Priority = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | Label
 TtlSeconds = Annotated[float, Meta(ge=0.001, le=30 * 86_400)]
+WaitSeconds = Annotated[float, Meta(ge=0, le=60)]
 Provenance = Annotated[
     dict[str, Any], Meta(extra_json_schema={"required": ["actor"], "properties": {"actor": _ACTOR}})
 ]

@@ -140,7 +140,32 @@ _VERSION_1 = (
     *_totalled("idempotency_keys", "at_ms"),
 )
 
-STEPS: list[tuple[str, ...]] = [_VERSION_1]
+
+def folded(text: str) -> str:
+    """SQL that spells "In progress" and "in-progress" as "in_progress", and NULL as ""."""
+    return f"replace(replace(lower(trim(ifnull({text}, ''))), ' ', '_'), '-', '_')"
+
+
+# SQLite uses an index on an expression only for a query that has the very same expression.
+ITEM_STATUS = folded("status")
+ITEM_RANK = """CASE
+    WHEN typeof(priority) = 'integer' THEN priority
+    WHEN priority GLOB '[0-9]*' THEN CAST(priority AS INTEGER)
+    WHEN priority GLOB '[Pp][0-9]*' THEN CAST(substr(priority, 2) AS INTEGER)
+    WHEN lower(priority) IN ('critical', 'urgent', 'highest') THEN 0
+    WHEN lower(priority) = 'high' THEN 1
+    WHEN lower(priority) IN ('medium', 'normal') THEN 2
+    WHEN lower(priority) = 'low' THEN 3
+    WHEN lower(priority) = 'lowest' THEN 4
+    ELSE 9223372036854775807 END"""
+_BEST_FIRST = f"{ITEM_STATUS}, {ITEM_RANK}, created_at_ms, id"
+
+_VERSION_2 = (
+    f"CREATE INDEX ix_board_items_next ON board_items ({_BEST_FIRST})",
+    f"CREATE INDEX ix_board_items_next_in_workstream ON board_items (workstream, {_BEST_FIRST})",
+)
+
+STEPS: list[tuple[str, ...]] = [_VERSION_1, _VERSION_2]
 
 
 def schema_version() -> int:

@@ -9,12 +9,22 @@ from typing import Any, Unpack
 
 from msgspec import UNSET, UnsetType
 
+from ars_adapter.db.next_item import best_free_item
 from ars_adapter.db.queries import select
 from ars_adapter.db.writing import RowWrite
-from ars_adapter.model.arguments import Cursor, Label, PageSize, Priority, Text, WriteOptions
+from ars_adapter.model.arguments import (
+    Cursor,
+    Label,
+    PageSize,
+    Priority,
+    Text,
+    TtlSeconds,
+    WriteOptions,
+)
 from ars_adapter.model.replies import Reply, field_value
-from ars_adapter.model.tables import BOARD_ITEMS, WORKSTREAMS, Row, Table
-from ars_adapter.nouns.noun import Noun, read_tool, write_tool
+from ars_adapter.model.tables import BOARD_ITEMS, LEASES, SESSIONS, WORKSTREAMS, Row, Table
+from ars_adapter.nouns import leases
+from ars_adapter.nouns.noun import Noun, read_tool, resident, write_tool
 
 _MARKUP = re.compile(r"[\\`*_\[\]<>|#&~!$]")
 _LINE_BREAK = re.compile(r"\r\n|[\r\n]")
@@ -34,11 +44,57 @@ class Board(Noun):
         priority: Priority | UnsetType | None = UNSET,
         workstream: Label | UnsetType | None = UNSET,
         notes: str | UnsetType | None = UNSET,
+        lease_id: Label | None = None,
         **_: Unpack[WriteOptions],
     ) -> Reply:
         """Add or change an item. A field that is left out keeps its value, and null clears it."""
+        if lease_id is not None:
+            leases.require(self._account, write, lease_id, id)
         fields = {"status": status, "priority": priority, "workstream": workstream, "notes": notes}
         return self._upsert(write, BOARD_ITEMS, id, title=title, **fields)
+
+    @write_tool("board_claim_next", BOARD_ITEMS, "claim")
+    def claim_next(
+        self,
+        write: RowWrite,
+        *,
+        session_id: Label,
+        status: Label | None = None,
+        workstream: Label | None = None,
+        ttl_seconds: TtlSeconds | None = None,
+        **_: Unpack[WriteOptions],
+    ) -> Reply:
+        """Lease the best free item. Returns `item` and `lease`, both null if nothing is free."""
+        resident(write, SESSIONS, session_id, "open")
+        now_ms = self._account.lease_clock.now_ms(write)
+        if (item := best_free_item(write.tx, now_ms, status, workstream)) is None:
+            return {"item": None, "lease": None}
+        # Even the session's own lapsed lease is replaced: one of its workers may still be using it.
+        for lapsed in leases.on_item(write, item["id"]):
+            leases.expire(write, lapsed)
+        lease = leases.take(self._account, write, session_id, item["id"], ttl_seconds)
+        write.log("lease-claimed", leases.named(lease))
+        return {
+            "item": self._written(write, BOARD_ITEMS, item),
+            "lease": self._written(write, LEASES, lease),
+        }
+
+    @write_tool("board_remove", BOARD_ITEMS, "remove", draining=True)
+    def remove(
+        self,
+        write: RowWrite,
+        *,
+        id: Label,
+        lease_id: Label | None = None,
+        **_: Unpack[WriteOptions],
+    ) -> Reply:
+        """Remove an item, and release its lease."""
+        if lease_id is not None:
+            leases.require(self._account, write, lease_id, id)
+        # Otherwise the holder's next upsert would put the item back.
+        for lease in leases.on_item(write, id):
+            leases.release(write, lease)
+        return self._remove(write, BOARD_ITEMS, id)
 
     @read_tool("board_get", BOARD_ITEMS, "get")
     def get(self, *, id: Label) -> Reply:

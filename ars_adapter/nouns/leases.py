@@ -3,13 +3,13 @@
 from typing import Literal, Unpack
 
 from ars_adapter.db.account import Account
-from ars_adapter.db.queries import scalar, select
+from ars_adapter.db.queries import find, scalar, select
 from ars_adapter.db.writing import RowWrite
 from ars_adapter.model.arguments import Cursor, Label, PageSize, TtlSeconds, WriteOptions
 from ars_adapter.model.json_values import quoted
 from ars_adapter.model.replies import Reply
 from ars_adapter.model.tables import LEASES, SESSIONS, Row
-from ars_adapter.nouns.noun import Noun, milliseconds, read_tool, resident, write_tool
+from ars_adapter.nouns.noun import Noun, ended, milliseconds, read_tool, resident, write_tool
 from reservoir import ReservoirError
 
 # A checkout releases them all in one commit, and a full outbox takes only small commits.
@@ -32,7 +32,7 @@ class Leases(Noun):
         """Take an item for an open session. Claiming what it already holds renews the lease."""
         resident(write, SESSIONS, session_id, "open")
         lease = take(self._account, write, session_id, item_id, ttl_seconds)
-        write.log("lease-claimed", _named(lease))
+        write.log("lease-claimed", named(lease))
         return self._written(write, LEASES, lease)
 
     @write_tool("ars_lease_renew", LEASES, "renew")
@@ -47,7 +47,7 @@ class Leases(Noun):
         """Start an active lease's time afresh."""
         lease = resident(write, LEASES, lease_id, "active")
         lease = renew(write, lease, self._deadline_ms(write, 0), ttl_seconds)
-        write.log("lease-renewed", _named(lease))
+        write.log("lease-renewed", named(lease))
         return self._written(write, LEASES, lease)
 
     @write_tool("ars_lease_release", LEASES, "release", draining=True)
@@ -55,8 +55,7 @@ class Leases(Noun):
         """Give an item up. Releasing it again changes nothing."""
         lease = resident(write, LEASES, lease_id, "active", "released")
         if lease["status"] == "active":
-            lease = end(write, lease, "released")
-            write.log("lease-released", _named(lease))
+            lease = release(write, lease)
         return self._written(write, LEASES, lease)
 
     @read_tool("ars_lease_list", LEASES, "list")
@@ -78,7 +77,7 @@ def take(
     account: Account, write: RowWrite, session_id: str, item_id: str, ttl_seconds: float | None
 ) -> Row:
     now_ms = account.lease_clock.now_ms(write)
-    for held in select(write.tx, LEASES, "WHERE item_id = ? AND status = 'active'", item_id):
+    for held in on_item(write, item_id):
         if held.get("session_id") == session_id:
             return renew(write, held, now_ms, ttl_seconds)
         if held["deadline_ms"] > now_ms:
@@ -95,6 +94,26 @@ def take(
     return write.put(LEASES, {**lease, "status": "active", **times})
 
 
+def require(account: Account, write: RowWrite, lease_id: str, item_id: str | None) -> Row:
+    """The lease under which a write is made. It must be active, and for any item given."""
+    subject = f"lease {quoted(lease_id)}"
+    if (lease := find(write.tx, LEASES, lease_id)) is None:
+        raise ReservoirError("conflict", f"{subject} has ended, or never was")
+    if item_id not in (None, lease["item_id"]):
+        detail = f"{subject} is for item {quoted(lease['item_id'])}, not {quoted(item_id)}"
+        raise ReservoirError("conflict", detail)
+    if lease["status"] != "active":
+        raise ended(LEASES, lease_id, lease["status"])
+    if lease["deadline_ms"] <= account.lease_clock.now_ms(write):
+        raise ReservoirError("conflict", f"{subject} has run out")
+    return lease
+
+
+def on_item(write: RowWrite, item_id: str) -> list[Row]:
+    """The item's active lease, if it has one. It may have run out."""
+    return select(write.tx, LEASES, "WHERE item_id = ? AND status = 'active'", item_id)
+
+
 def held_by(write: RowWrite, session_id: str) -> list[Row]:
     return select(write.tx, LEASES, _HELD, session_id)
 
@@ -108,10 +127,16 @@ def end(write: RowWrite, lease: Row, status: str) -> Row:
     return write.put(LEASES, {"status": status, "ended_at_ms": write.now_ms}, over=lease)
 
 
+def release(write: RowWrite, lease: Row) -> Row:
+    lease = end(write, lease, "released")
+    write.log("lease-released", named(lease))
+    return lease
+
+
 def expire(write: RowWrite, lease: Row) -> None:
-    write.log("lease-expired", _named(end(write, lease, "expired")))
+    write.log("lease-expired", named(end(write, lease, "expired")))
 
 
-def _named(lease: Row) -> Reply:
+def named(lease: Row) -> Reply:
     holder = lease.get("session_id")
     return {"lease_id": lease["id"], "item_id": lease["item_id"], "session_id": holder}

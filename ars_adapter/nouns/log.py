@@ -3,13 +3,17 @@
 klappy://canon/constraints/ars-bounded-storage#P3
 """
 
+import time
 from typing import Any, Unpack
 
 from ars_adapter.db.writing import RowWrite
-from ars_adapter.model.arguments import Label, PageSize, Seq, WriteOptions
+from ars_adapter.model.arguments import Label, PageSize, Seq, WaitSeconds, WriteOptions
 from ars_adapter.model.replies import Reply, present
 from ars_adapter.model.tables import LOG_ENTRIES
 from ars_adapter.nouns.noun import Noun, read_tool, write_tool
+
+# A write by another process, or the closing of the store, wakes no reader.
+_LOOK_AGAIN_SECONDS = 0.25
 
 
 class Log(Noun):
@@ -21,8 +25,19 @@ class Log(Noun):
         return {"seq": write.log(type, data)}
 
     @read_tool("ars_log_read", LOG_ENTRIES, "read")
-    def read(self, *, after_seq: Seq = 0, limit: PageSize = 100) -> Reply:
+    def read(
+        self, *, after_seq: Seq = 0, limit: PageSize = 100, wait_seconds: WaitSeconds = 0
+    ) -> Reply:
         """The entries after a seq, in order. A page with none means that you have caught up."""
+        deadline = time.monotonic() + wait_seconds
+        while True:
+            written = self._account.next_write  # taken first, so that no write slips between
+            page = self._page(after_seq, limit)
+            if page["entries"] or (left_seconds := deadline - time.monotonic()) <= 0:
+                return page
+            written.wait(min(left_seconds, _LOOK_AGAIN_SECONDS))
+
+    def _page(self, after_seq: int, limit: int) -> Reply:
         records = self._account.records
         rows = records.page(LOG_ENTRIES, after_seq, limit, {}).rows
         entries = [present(LOG_ENTRIES, row, records.body_if_sound, 0) for row in rows]

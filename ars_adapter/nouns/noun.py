@@ -70,6 +70,9 @@ def _run_write(tool: Tool, noun: "Noun", arguments: dict[str, Any]) -> Reply:
     request = None
     if key is not None:
         given = {name: value for name, value in arguments.items() if value is not UNSET}
+        if given.get("lease_id") is None:
+            # Keys that were stored before a tool took this argument have hashes without it.
+            given.pop("lease_id", None)
         request = IdempotentCall(key, tool.name, provenance["actor"], given)
     with noun._account.write(provenance, draining=tool._draining) as write:
         if request is None:

@@ -11,7 +11,9 @@ from ars_adapter.model.errors import ObjectsFailed
 from ars_adapter.model.json_values import quoted, to_json
 from ars_adapter.model.replies import PREVIEW_CHARACTERS, Reply, field_value, present
 from ars_adapter.model.tables import RUNS, SEEDS, SESSIONS, Row, Table
+from ars_adapter.nouns import leases
 from ars_adapter.nouns.noun import Noun, milliseconds, read_tool, resident, write_tool
+from reservoir import ReservoirError
 
 
 class Runs(Noun):
@@ -23,11 +25,14 @@ class Runs(Noun):
         prompt: Text,
         session_id: Label | None = None,
         item_id: Label | None = None,
+        lease_id: Label | None = None,
         **_: Unpack[WriteOptions],
     ) -> Reply:
         """Record a run and its seed. Running it is the caller's job."""
         if session_id is not None:
             resident(write, SESSIONS, session_id, "open")
+        if lease_id is not None:
+            item_id = leases.require(self._account, write, lease_id, item_id)["item_id"]
         run_id = write.new_id("run")
         about = {"session_id": session_id, "item_id": item_id}
         timeout_ms = milliseconds(self._account.settings.run_timeout_seconds)
@@ -46,10 +51,15 @@ class Runs(Noun):
         run_id: Label,
         status: Literal["succeeded", "failed"],
         result: Any,
+        lease_id: Label | None = None,
         **_: Unpack[WriteOptions],
     ) -> Reply:
         """Record how a run ended. A result that comes late, for a lost run, is still taken."""
         run = resident(write, RUNS, run_id, "running", "lost")
+        if lease_id is not None:
+            if "item_id" not in run:
+                raise ReservoirError("conflict", f"run {quoted(run_id)} has no item to be leased")
+            leases.require(self._account, write, lease_id, run["item_id"])
         outcome = {"result": result, "result_summary": summarize(result)}
         run = write.put(RUNS, {"status": status, "ended_at_ms": write.now_ms, **outcome}, over=run)
         write.log("run-completed", {"run_id": run_id, "status": status})

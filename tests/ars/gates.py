@@ -32,7 +32,7 @@ RECORD_VERBS = {"upsert", "get", "list", "remove"}
 NOUNS = {
     "sessions": ("session", {"checkin", "heartbeat", "checkout", "list"}),
     "leases": ("lease", {"claim", "renew", "release", "list"}),
-    "board_items": ("board_item", {"upsert", "get", "list", "export"}),
+    "board_items": ("board_item", {*RECORD_VERBS, "claim", "export"}),
     "workstreams": ("workstream", {"upsert", "list"}),
     "log_entries": ("log_entry", {"append", "read"}),
     "runs": ("run", {"run", "complete", "get", "list"}),
@@ -103,6 +103,9 @@ def use_every_tool(call, tag):
     use("ars_task_complete", run_id=run_id, status="succeeded", result=tag)
     use("ars_task_result", run_id=run_id)
     use("ars_seed_get", run_id=run_id)
+    use("board_upsert", id=f"{tag}-next", title="T", workstream=tag)
+    use("board_claim_next", **mine, workstream=tag)
+    use("board_remove", id=f"{tag}-next")
     use("ars_session_checkout", **mine)
     use("workstream_upsert", id=tag, title="T")
     use("board_upsert", id=tag, title="T")
