@@ -1,6 +1,7 @@
 """The interface that a directory and a bucket share, and opening either by its location."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Protocol, runtime_checkable
@@ -43,6 +44,9 @@ def open_objects(location: Location) -> ObjectStore:
     if not text or "\0" in text:
         raise InvalidRequest(usage)
     if "://" not in text:
+        # `Path("s3://bucket")` gives this too. As a directory, it would be a backup on this disk.
+        if text.lower().startswith("s3:"):
+            raise InvalidRequest(f"{usage}, with two slashes")
         return DirectoryStore(Path(text))
     try:
         url = urlsplit(text)
@@ -56,8 +60,13 @@ def open_objects(location: Location) -> ObjectStore:
         raise InvalidRequest(usage)
     if "@" in url.netloc or ":" in url.netloc:
         raise InvalidRequest(f"{usage}; credentials and the endpoint go in AWS_* variables")
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]*", url.netloc):
+        raise InvalidRequest(f"{usage}; a bucket's name has letters, digits, '.', '-' and '_'")
+    prefix = url.path.strip("/")
+    if prefix and (not prefix.isprintable() or {"", ".", ".."} & set(prefix.split("/"))):
+        raise InvalidRequest(f"{usage}; the prefix has '//', '.', '..' or an invisible character")
     try:
         from ars_adapter.objects.s3 import S3Store
     except ImportError as error:
         raise InvalidRequest("s3:// objects need ingress-reservoir's s3 extra") from error
-    return S3Store(url.netloc, url.path.strip("/"))
+    return S3Store(url.netloc, prefix)

@@ -146,7 +146,10 @@ def test_a_file_url_and_a_path_name_the_same_directory(tmp_path):
 
 @pytest.mark.parametrize(
     "location",
-    ["", 7, "gs://b", "s3://", "file://relative/path", "s3://b?x=1", "s3://id:hunter2@b", "a\0b"],
+    [
+        *("", 7, "gs://b", "s3://", "file://relative/path", "s3://b?x=1", "s3://id:hunter2@b"),
+        *("a\0b", "s3:/b/hunter2", "s3://hunter2 b", "s3://b/hunter2//a", "s3://b/../hunter2"),
+    ],
 )
 def test_a_bad_location_is_refused_without_being_quoted(location):
     with refused("invalid_request", "objects must be") as caught:
