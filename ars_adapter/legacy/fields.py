@@ -40,6 +40,7 @@ class Fields:
             raise self.error("must be a JSON object")
         self.left: dict[str, Any] = dict(value)
         self._map_key = map_key
+        self._understood = {"legacy_key"}  # these are left over only to keep the original
         self._spellings = {plain(name): name for name in reversed(value)}
 
     def error(self, problem: str) -> InvalidRequest:
@@ -59,6 +60,19 @@ class Fields:
         """The field's value, or None if it is absent or does not fit the kind."""
         name = self.find(names)
         return self.left.pop(name) if name and fits(self.left[name], kind) else None
+
+    def number(self, names: str, kind: Any) -> Any:
+        """Like `take`, but the number may be written as text."""
+        if (name := self.find(names)) is None:
+            return None
+        value = self.left[name]
+        try:
+            value = value.strip() if isinstance(value, str) else value
+            number = msgspec.convert(value, kind, strict=False)
+        except msgspec.ValidationError:
+            return None
+        del self.left[name]
+        return number
 
     def reference(self, names: str) -> str | None:
         """An id. A map's keys are text, so the number 7 and "7" are the same one."""
@@ -94,11 +108,20 @@ class Fields:
     def word(self, names: str, meanings: Mapping[str, str]) -> str | None:
         """Translate a value by `meanings`. If that changes it, `extra` keeps the original."""
         name = self.find(names)
-        if name is None or not isinstance(given := self.left[name], str):
+        if name is None:
+            return None
+        self._understood.add(name)
+        if not isinstance(given := self.left[name], str):
             return None
         if (meaning := meanings.get(plain(given))) == given:
             del self.left[name]
         return meaning
+
+    def unread(self) -> list[str]:
+        """The names of the fields that hold something, and that nothing has made use of."""
+        empty: tuple[Any, ...] = (None, "", [], {})
+        held = (name for name, value in self.left.items() if value not in empty)
+        return [name for name in held if name not in self._understood]
 
     def rest(self) -> dict[str, Any]:
         """The row's `provenance` and `extra`. Take every other field first."""
@@ -123,6 +146,8 @@ def records(where: str, collection: Any, *, text_is: str | None = None) -> Itera
 
 
 def _milliseconds(value: Any) -> int:
+    if isinstance(value, str):
+        value = value.strip()
     if isinstance(value, str) and value.isdecimal() and len(value) > len("YYYYMMDD"):
         value = int(value)
     if isinstance(value, str):

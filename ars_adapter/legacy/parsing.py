@@ -25,6 +25,7 @@ from reservoir import InvalidRequest
 STATE_NAME = "ars_state_v1"
 
 _PARTS = ("sessions", "leases", "board", "runs", "seeds", "members", "driver", "log")
+_MOST_WARNINGS = 50
 # The old service's JavaScript counted exactly only up to 2^53, which leaves room for new entries.
 _LegacySeq = Annotated[int, Meta(ge=1, le=2**53)]
 
@@ -82,18 +83,33 @@ def parse(source: bytes) -> LegacyState:
     check_value("the file", unknown)
     fingerprint = sha256(json.dumps(value, sort_keys=True).encode())
     rows = {table: list(by_key.values()) for table, by_key in converter.rows.items()}
-    return LegacyState(source, fingerprint, rows, unknown, converter.warnings())
+    warnings = [*_skipped(state, ""), *_skipped(board, "board."), *converter.warnings()]
+    if (more := len(warnings) - _MOST_WARNINGS) > 0:
+        warnings[_MOST_WARNINGS:] = [f"and {more:,} more warnings"]
+    return LegacyState(source, fingerprint, rows, unknown, warnings)
+
+
+def _skipped(parts: Fields, path: str) -> Iterable[str]:
+    for name in parts.unread():
+        value = parts.left[name]
+        size = f" (entries: {len(value)})" if isinstance(value, dict | list) else ""
+        yield (
+            f"{quoted(path + name)}{size} is no part that the import knows, so no record was made "
+            "of it; it is kept in the log entry 'legacy-imported'"
+        )
 
 
 class _Converter:
     def __init__(self) -> None:
         self.rows: dict[Table, dict[str | int, Row]] = {}
         self._guesses: Counter[tuple[str, str, str]] = Counter()
+        self._unread: Counter[tuple[str, str]] = Counter()
 
     def add(self, table: Table, convert: Callable[[Fields], Row], found: Iterable[Fields]) -> None:
         rows = self.rows.setdefault(table, {})
         for fields in found:
             row = convert(fields) | fields.rest()
+            self._unread.update((table.name, name) for name in fields.unread())
             if rows.setdefault(row[table.key], row) is not row:
                 raise fields.error(f"repeats the {table.key} {quoted(str(row[table.key]))}")
 
@@ -101,6 +117,10 @@ class _Converter:
         return [
             f"a {noun} with {given} was taken as {status} (records: {count})"
             for (noun, given, status), count in self._guesses.items()
+        ] + [
+            f"{quoted(name)} in {table} is unknown, or its value does not fit, so it is only kept "
+            f"in 'extra' (records: {count})"
+            for (table, name), count in self._unread.items()
         ]
 
     def session(self, fields: Fields) -> Row:
@@ -123,7 +143,7 @@ class _Converter:
         likely = "active" if ended_ms is None else "released"
         if (item_id := fields.reference("item_id item")) is None:
             raise fields.error("needs 'item_id', the item that it holds")
-        ttl_seconds = fields.take("ttl_seconds", Annotated[float, Meta(ge=1, le=30 * 86_400)])
+        ttl_seconds = fields.number("ttl_seconds", Annotated[float, Meta(ge=1, le=30 * 86_400)])
         return {
             "id": fields.id("id lease_id"),
             "item_id": item_id,

@@ -14,6 +14,7 @@ from tests.ars.harness import (
     every,
     everything,
     largest_row_bytes,
+    query,
     refused,
     whole_log,
 )
@@ -105,6 +106,43 @@ def test_a_status_that_had_to_be_guessed_is_reported_and_the_original_kept(ars):
         ("running", {"status": "odd"}),
         ("lost", None),
     ]
+
+
+def test_a_part_that_became_no_records_is_named():
+    value = small() | {"boardItems": {"a": {}}, "logs": [{}, {}], "taskRuns": [{}], "spare": []}
+    value["board"]["cards"] = [{"id": "a"}]
+    assert [text.partition(" is no part")[0] for text in legacy.parse(saved(value)).warnings] == [
+        "'boardItems' (entries: 1)",
+        "'logs' (entries: 2)",
+        "'taskRuns' (entries: 1)",
+        "'board.cards' (entries: 1)",
+    ]
+
+
+def lease_with(**fields):
+    return legacy.parse(saved({"leases": {"l": {"item": "a", "status": "held", **fields}}}))
+
+
+@pytest.mark.parametrize("ttl", [600, 600.0, "600", " 600.0 "])
+def test_a_number_may_be_written_as_text(ars, ttl):
+    state = lease_with(ttlSeconds=ttl)
+    legacy.load(ars, state)
+    assert query(ars, "SELECT ttl_ms FROM leases") == [(600_000,)]
+    assert state.warnings == []
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("ttlSeconds", "10m"), ("ttlSeconds", "nan"), ("ttlSeconds", 0), ("ttlMs", 600_000)],
+)
+def test_a_field_that_had_no_effect_is_named(name, value):
+    [warning] = lease_with(**{name: value}).warnings
+    assert warning.startswith(f"'{name}' in leases") and warning.endswith("(records: 1)")
+
+
+def test_warnings_are_few_however_odd_the_file():
+    warnings = lease_with(**{f"field{number}": 1 for number in range(1000)}).warnings
+    assert warnings[50:] == ["and 950 more warnings"]
 
 
 def test_work_that_was_live_at_the_freeze_gets_one_fresh_term(ars, clock):
