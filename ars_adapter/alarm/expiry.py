@@ -44,9 +44,8 @@ def next_due_seconds(account: Account) -> float | None:
     with account.reservoir.read() as db:
         if "fenced" in schema_meta.read(db) or (deadline_ms := scalar(db, _NEXT_DEADLINE)) is None:
             return None
-        now_ms = account.now_ms()
-        seconds: float = (deadline_ms - now_ms + clock.paused_ms(db, now_ms)) / 1000
-    if seconds > 0 and clock.refused_since_ms is not None:
+        seconds: float = (deadline_ms - clock.now_ms(db)) / 1000
+    if seconds > 0 and clock.is_paused:
         # The clock stands still, so a caller would otherwise spin on a deadline that is very near.
         return max(seconds, _WHILE_PAUSED_SECONDS)
     return max(seconds, 0.0)
@@ -56,9 +55,9 @@ def watch_admission(account: Account) -> None:
     """Stop the lease clock if writes would be refused, whether or not one has been tried."""
     clock = account.lease_clock
     if account.reservoir.snapshot().admitting:
-        clock.admitting_at_ms = account.now_ms()
+        clock.saw_admission()
     else:
-        clock.pause(clock.admitting_at_ms)
+        clock.pause(since_last_admission=True)
     account.save_pause()
 
 
@@ -67,22 +66,31 @@ def resume_if_admitting(account: Account) -> bool:
 
     Call it after mirroring: a nearly full outbox counts as admitting, yet refuses most writes.
     """
-    clock = account.lease_clock
-    if clock.refused_since_ms is None or not account.reservoir.snapshot().admitting:
+    if not account.lease_clock.is_paused or not account.reservoir.snapshot().admitting:
         return False
-    with account.write(PROVENANCE, draining=True) as write:
-        clock.record_resumption(write)
-    clock.resumed(write.now_ms)
+    _record_clock(account, admitted=True)
     return True
 
 
 def expire(account: Account) -> int:
+    with account.reservoir.read() as db:
+        if scalar(db, _NEXT_DEADLINE) is None:
+            return 0
+        has_jumped = account.lease_clock.has_unrecorded_jump(db)
+    if has_jumped:  # A reboot or a restore would otherwise take the jump for time that has passed.
+        _record_clock(account, admitted=False)
     _pull_in_deadlines(account)
     return sum(_apply(account, *due) for due in _DUE)
 
 
+def _record_clock(account: Account, *, admitted: bool) -> None:
+    with account.write(PROVENANCE, draining=True) as write:
+        committed = account.lease_clock.record(write, admitted=admitted)
+    committed()
+
+
 def _pull_in_deadlines(account: Account) -> None:
-    """If the wall clock is set back a day, sessions and leases must not last a day longer."""
+    """After a restore on a machine that is a day behind, nothing may last a day longer."""
     timeout_ms = milliseconds(account.settings.session_timeout_seconds)
 
     def restart(table: Table, write: RowWrite, row: Row) -> None:
@@ -101,8 +109,7 @@ def _apply(
     clock, chosen, count = account.lease_clock, f"WHERE {due} LIMIT 100", 0
     while True:
         with account.reservoir.read() as db:
-            now_ms = account.now_ms()
-            if not select(db, table, chosen, now_ms - clock.paused_ms(db, now_ms)):
+            if not select(db, table, chosen, clock.now_ms(db)):
                 return count
         with account.write(PROVENANCE, draining=True) as write:
             # The rows are selected again, because a heartbeat may have come in between.

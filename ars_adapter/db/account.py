@@ -37,7 +37,7 @@ class Account:
         self.next_write = threading.Event()  # set and replaced by each write that changes a row
         schema_meta.prepare_database(self.reservoir, self.objects.account)
         with self.reservoir.read() as db:
-            self.lease_clock = LeaseClock(db, self.now_ms())
+            self.lease_clock = LeaseClock(db, self.clock)
             # An empty database may be a new account, or a lost one on a new disk. Only the objects
             # can say which, and writes that are taken before then could never be mirrored.
             self.may_be_lost = not db.last_seq and not schema_meta.read(db)["epoch"]
@@ -69,26 +69,21 @@ class Account:
                 limit = self.settings.max_body_bytes
                 write = RowWrite(tx, self.objects, provenance, self.now_ms(), limit)
                 yield write
-                # A draining write gets in while others are refused, so the lease clock ignores it.
-                admitted = bool(write.events) and not draining
-                resuming = admitted and self.lease_clock.refused_since_ms is not None
-                if resuming:
-                    self.lease_clock.record_resumption(write)
+                if write.events:
+                    # A draining write gets in while others are refused, so it ends no pause.
+                    committed = self.lease_clock.record(write, admitted=not draining)
                 write.submit(draining=draining)
         except (CapacityRefused, StorageFailed):
-            self.lease_clock.pause(self.now_ms())
+            self.lease_clock.pause()
             raise
         if write.events:
+            committed()
             written, self.next_write = self.next_write, threading.Event()
             written.set()
-        if resuming:
-            self.lease_clock.resumed(write.now_ms)
-        elif admitted:
-            self.lease_clock.admitting_at_ms = write.now_ms
 
     def save_pause(self) -> None:
         """Record since when writes have been refused, so that a restart keeps the clock paused."""
-        since_ms = self.lease_clock.refused_since_ms
-        if since_ms not in (None, self.lease_clock.saved_since_ms):
-            self.note(refused_since_ms=self.lease_clock.refused_since_ms)
-            self.lease_clock.saved_since_ms = since_ms
+        if self.lease_clock.has_unsaved_pause:
+            with self.reservoir.transaction(draining=True) as tx:
+                committed = self.lease_clock.save_pause(tx)
+            committed()

@@ -5,12 +5,13 @@ holds back a checkpoint of the write-ahead log.
 """
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Callable
 from functools import lru_cache, partial
 from operator import itemgetter
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from ars_adapter.db.queries import find, select
-from ars_adapter.model.errors import ObjectDamaged, ObjectsFailed
+from ars_adapter.db.queries import Queryable, find, select
+from ars_adapter.model.errors import ObjectsFailed, ObjectsUnreachable
 from ars_adapter.model.replies import Omitted
 from ars_adapter.model.tables import RUNS, SEEDS, SEGMENTS, Row, Table
 from ars_adapter.objects.formats import read_segment, sha256, stream_verified
@@ -19,6 +20,8 @@ from reservoir import Reservoir
 
 MAX_PAGE_BYTES = 16 * 1024 * 1024
 _MAX_SCANNED_ROWS = 100_000
+
+T = TypeVar("T")
 
 
 class Page(NamedTuple):
@@ -37,7 +40,11 @@ class Records:
         self._cached.cache_clear()
 
     def body(self, row: Row, name: str) -> bytes:
-        ref, digest = row[f"{name}_ref"], row[f"{name}_sha256"]
+        staged = self.staged_body(row, name)
+        return self.uploaded_body(row, name) if staged is None else staged
+
+    def staged_body(self, row: Row, name: str) -> bytes | None:
+        digest = row[f"{name}_sha256"]
         with self._reservoir.read() as db:
             sql = "SELECT first_seq, chunks FROM staged_bodies WHERE sha256 = ?"
             staged = db.execute(sql, (digest,)).fetchall()
@@ -47,22 +54,17 @@ class Records:
             if sha256(body) == digest:
                 return body
             # The chunks were removed since the query, which means that the body is now uploaded.
-        return b"".join(stream_verified(self._objects, ref, digest))
+        return None
 
-    def body_if_sound(self, row: Row, name: str) -> bytes:
-        """Like `body`, for lists: a missing or damaged one is left out, and the list goes on."""
-        try:
-            return self.body(row, name)
-        except ObjectDamaged as error:
-            raise Omitted(error.detail) from error
+    def uploaded_body(self, row: Row, name: str) -> bytes:
+        return b"".join(stream_verified(self._objects, row[f"{name}_ref"], row[f"{name}_sha256"]))
 
     def find(self, table: Table, key: str) -> Row | None:
         archive = RUNS if table is SEEDS else table
         with self._reservoir.read() as db:
             if (row := find(db, table, key)) or not archive.ended:
                 return row
-            covering = "WHERE table_name = ?1 AND last_key >= ?2 AND first_key <= ?2"
-            segments = select(db, SEGMENTS, covering, archive.name, key)
+            segments = segments_around(db, archive, key)
         for segment in segments:
             rows = self._segment(segment)
             at = bisect_left(rows, key, key=itemgetter(archive.key))
@@ -70,8 +72,13 @@ class Records:
                 return rows[at].get("seed") if table is SEEDS else rows[at]
         return None
 
-    def page(self, table: Table, after: str | int, limit: int, filters: Row) -> Page:
-        """The rows past a key, from the database and from rotated segments, in key order."""
+    def page(
+        self, table: Table, after: str | int, limit: int, filters: Row, listing: "Listing | None"
+    ) -> Page:
+        """The rows past a key, from the database and from rotated segments, in key order.
+
+        A segment that cannot be read is noted in the `listing`. Without one, it is an error.
+        """
         key = itemgetter(table.key)
         matching = "".join(f" AND {column} = ?" for column in filters)
         clauses = f"WHERE {table.key} > ?{matching} ORDER BY {table.key} LIMIT ?"
@@ -90,7 +97,8 @@ class Records:
                 # A filter that matches little gives a short page rather than read every segment.
                 rows = [row for row in rows if key(row) <= scanned_through]
                 return _cut(table, rows, limit, scanned_through)
-            archived = self._segment(segment)
+            read = partial(self._segment, segment)
+            archived = listing.rotated(read) if listing else read()
             past = archived[bisect_right(archived, after, key=key) :]
             if filters:
                 past = [row for row in past if filters.items() <= row.items()]
@@ -106,6 +114,44 @@ class Records:
             keys = f"{segment['first_key']!r} to {segment['last_key']!r}"
             error.concerning(f"rotated {segment['table_name']} from {keys} cannot be read now")
             raise
+
+
+class Listing:
+    """The reads behind one list. What cannot be read is left out, and the list goes on."""
+
+    def __init__(self, records: Records) -> None:
+        self._records = records
+        self._outage: str | None = None
+        self.skipped: str | None = None  # why rotated rows are missing, if any are
+
+    def body(self, row: Row, name: str) -> bytes:
+        if (staged := self._records.staged_body(row, name)) is not None:
+            return staged
+        return self._fetch(partial(self._records.uploaded_body, row, name))
+
+    def rotated(self, read: Callable[[], list[Row]]) -> list[Row]:
+        try:
+            return self._fetch(read)
+        except Omitted as reason:
+            self.skipped = self.skipped or str(reason)
+            return []
+
+    def _fetch(self, read: Callable[[], T]) -> T:
+        # Each try may last a whole timeout, so one list waits for a dead bucket only once.
+        if self._outage:
+            raise Omitted(self._outage)
+        try:
+            return read()
+        except ObjectsFailed as error:
+            if isinstance(error, ObjectsUnreachable):
+                self._outage = error.detail
+            raise Omitted(error.detail) from error
+
+
+def segments_around(db: Queryable, table: Table, key: str) -> list[Row]:
+    """The rotated segments that may hold a key."""
+    covering = "WHERE table_name = ?1 AND last_key >= ?2 AND first_key <= ?2"
+    return select(db, SEGMENTS, covering, table.name, key)
 
 
 def _cut(table: Table, rows: list[Row], limit: int, next_after: str | int | None) -> Page:

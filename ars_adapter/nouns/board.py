@@ -11,6 +11,7 @@ from msgspec import UNSET, UnsetType
 
 from ars_adapter.db.next_item import best_free_item
 from ars_adapter.db.queries import select
+from ars_adapter.db.reading import Listing
 from ars_adapter.db.writing import RowWrite
 from ars_adapter.model.arguments import (
     Cursor,
@@ -21,7 +22,7 @@ from ars_adapter.model.arguments import (
     TtlSeconds,
     WriteOptions,
 )
-from ars_adapter.model.replies import Reply, field_value
+from ars_adapter.model.replies import Omitted, Reply, field_value
 from ars_adapter.model.tables import BOARD_ITEMS, LEASES, SESSIONS, WORKSTREAMS, Row, Table
 from ars_adapter.nouns import leases
 from ars_adapter.nouns.noun import Noun, read_tool, resident, write_tool
@@ -107,11 +108,24 @@ class Board(Noun):
         with self._account.reservoir.read() as db:
             workstreams = select(db, WORKSTREAMS, "ORDER BY id")
             items = select(db, BOARD_ITEMS, "ORDER BY id")
+        load = Listing(self._account.records).body
+        omitted: dict[str, str] = {}
+
+        def cells(table: Table, row: Row) -> dict[str, str]:
+            found = {name: _as_text(row.get(name)) for name in _COLUMNS}
+            for name in ("title", "notes"):
+                try:
+                    found[name] = _as_text(field_value(table, row, name, load))
+                except Omitted as reason:
+                    found[name] = "*omitted*"
+                    omitted[f"{table.noun}/{row['id']}/{name}"] = str(reason)
+            return found
+
         markdown = _render(
-            {row["id"]: self._cells(WORKSTREAMS, row) for row in workstreams},
-            [(row.get("workstream"), self._cells(BOARD_ITEMS, row)) for row in items],
+            {row["id"]: cells(WORKSTREAMS, row) for row in workstreams},
+            [(row.get("workstream"), cells(BOARD_ITEMS, row)) for row in items],
         )
-        return {"markdown": markdown}
+        return {"markdown": markdown, **({"omitted": omitted} if omitted else {})}
 
     @read_tool("board_list", BOARD_ITEMS, "list")
     def list(
@@ -124,11 +138,6 @@ class Board(Noun):
     ) -> Reply:
         """Page through the items, by id."""
         return self._list(BOARD_ITEMS, cursor, limit, status=status, workstream=workstream)
-
-    def _cells(self, table: Table, row: Row) -> dict[str, str]:
-        load = self._account.records.body
-        whole = row | {name: field_value(table, row, name, load) for name in ("title", "notes")}
-        return {name: _as_text(whole.get(name)) for name in _COLUMNS}
 
 
 class Workstreams(Noun):

@@ -6,6 +6,7 @@ klappy://canon/constraints/ars-bounded-storage#P3
 import time
 from typing import Any, Unpack
 
+from ars_adapter.db.reading import Listing
 from ars_adapter.db.writing import RowWrite
 from ars_adapter.model.arguments import Label, PageSize, Seq, WaitSeconds, WriteOptions
 from ars_adapter.model.replies import Reply, present
@@ -39,6 +40,8 @@ class Log(Noun):
 
     def _page(self, after_seq: int, limit: int) -> Reply:
         records = self._account.records
-        rows = records.page(LOG_ENTRIES, after_seq, limit, {}).rows
-        entries = [present(LOG_ENTRIES, row, records.body_if_sound, 0) for row in rows]
+        # A reader that skipped a rotated segment would move past its entries for good.
+        rows = records.page(LOG_ENTRIES, after_seq, limit, {}, listing=None).rows
+        load = Listing(records).body
+        entries = [present(LOG_ENTRIES, row, load, 0) for row in rows]
         return {"entries": entries, "next_after_seq": rows[-1]["seq"] if rows else after_seq}

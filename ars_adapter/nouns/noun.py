@@ -11,6 +11,7 @@ from msgspec import UNSET
 from ars_adapter.db.account import Account
 from ars_adapter.db.idempotency import IdempotentCall
 from ars_adapter.db.queries import find
+from ars_adapter.db.reading import Listing, segments_around
 from ars_adapter.db.writing import RowWrite
 from ars_adapter.model.arguments import Signature
 from ars_adapter.model.enforcers import current_path
@@ -21,13 +22,6 @@ from reservoir import ReservoirError
 
 P = ParamSpec("P")
 N = TypeVar("N", bound="Noun")
-
-
-class NotResident(Exception):
-    """A write's record is not in the database. After the rollback, `run` sees if it was rotated."""
-
-    def __init__(self, table: Table, key: str) -> None:
-        self.table, self.key = table, key
 
 
 @dataclass(frozen=True)
@@ -57,10 +51,6 @@ def run(tool: Tool, noun: "Noun", arguments: Any) -> Reply:
         if tool.writes:
             return _run_write(tool, noun, checked)
         return tool._method(noun, **checked)
-    except NotResident as absent:
-        if absent.table.ended and noun._account.records.find(absent.table, absent.key):
-            raise ended(absent.table, absent.key, "over") from None
-        raise not_found(absent.table, absent.key) from None
     finally:
         current_path.reset(token)
 
@@ -126,7 +116,10 @@ def ended(table: Table, key: str, status: str) -> ReservoirError:
 def resident(write: RowWrite, table: Table, key: str, *statuses: str) -> Row:
     """The record that a write is about, which must have one of these statuses."""
     if (row := find(write.tx, table, key)) is None:
-        raise NotResident(table, key)
+        # Only the bucket knows which ids a rotated segment holds, and a write never waits for it.
+        if segments_around(write.tx, table, key):
+            raise ended(table, key, "over, or never was")
+        raise not_found(table, key)
     if statuses and row["status"] not in statuses:
         raise ended(table, key, row["status"])
     return row
@@ -145,12 +138,12 @@ class Noun:
 
     def _written(self, write: RowWrite, table: Table, row: Row) -> Reply:
         clock = self._account.lease_clock
-        paused_ms = clock.paused_ms(write.tx, write.now_ms) if "deadline_ms" in row else 0
+        paused_ms = clock.behind_wall_ms(write.tx) if "deadline_ms" in row else 0
         return present(table, row, write.body_in_hand, paused_ms)
 
     def _paused_ms(self) -> int:
         with self._account.reservoir.read() as db:
-            return self._account.lease_clock.paused_ms(db, self._account.now_ms())
+            return self._account.lease_clock.behind_wall_ms(db)
 
     def _find(self, table: Table, key: str) -> Row:
         if (row := self._account.records.find(table, key)) is None:
@@ -163,9 +156,11 @@ class Noun:
     def _list(self, table: Table, cursor: str | None, limit: int, **filters: str | None) -> Reply:
         records, paused_ms = self._account.records, self._paused_ms()
         chosen = {column: value for column, value in filters.items() if value is not None}
-        page = records.page(table, cursor or "", limit, chosen)
-        items = [present(table, row, records.body_if_sound, paused_ms) for row in page.rows]
-        return {"items": items, "next_cursor": page.next_after}
+        listing = Listing(records)
+        page = records.page(table, cursor or "", limit, chosen, listing)
+        items = [present(table, row, listing.body, paused_ms) for row in page.rows]
+        omitted = {"omitted": {"rotated": listing.skipped}} if listing.skipped else {}
+        return {"items": items, "next_cursor": page.next_after, **omitted}
 
     def _upsert(self, write: RowWrite, table: Table, key: str, /, **fields: Any) -> Reply:
         """Fields that were left out keep their values."""

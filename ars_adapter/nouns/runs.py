@@ -15,6 +15,8 @@ from ars_adapter.nouns import leases
 from ars_adapter.nouns.noun import Noun, milliseconds, read_tool, resident, write_tool
 from reservoir import ReservoirError
 
+_FACT_CHARACTERS = 400
+
 
 class Runs(Noun):
     @write_tool("ars_task_run", RUNS, "run")
@@ -106,10 +108,32 @@ class Runs(Noun):
 
 
 def summarize(result: Any) -> str:
-    """What stays in the row: a result's own `summary` if it has one, or else how it begins."""
-    if isinstance(result, dict) and isinstance(result.get("summary"), str):
-        result = result["summary"]
-    return (result if isinstance(result, str) else to_json(result))[:PREVIEW_CHARACTERS]
+    """What stays in the row: the result's `summary` or how it begins, its exit code and usage."""
+    summary = _reported(result, "summary")
+    text = summary if isinstance(summary, str) else result
+    text = (text if isinstance(text, str) else to_json(text))[:PREVIEW_CHARACTERS]
+    facts = {
+        "exit code": _reported(result, "exitCode", "exit_code"),
+        "usage": _reported(result, "usage"),
+    }
+    said = [
+        f"{name} {to_json(value)[:_FACT_CHARACTERS]}"
+        for name, value in facts.items()
+        if value is not None
+    ]
+    return f"{text} ({', '.join(said)})" if said else text
+
+
+def _reported(result: Any, *names: str) -> Any:
+    """A field of the result itself, or of its `draft` or `report`."""
+    if not isinstance(result, dict):
+        return None
+    parts = (
+        part for part in (result, *map(result.get, ("draft", "report"))) if isinstance(part, dict)
+    )
+    return next(
+        (part[name] for part in parts for name in names if part.get(name) is not None), None
+    )
 
 
 def lose(write: RowWrite, run: Row) -> None:

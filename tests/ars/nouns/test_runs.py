@@ -89,3 +89,22 @@ def test_a_body_that_cannot_be_read_does_not_change_the_status(
         ars.call(tool, {"run_id": run_id})
     assert caught.value.context == {"run_id": run_id, "run_status": "succeeded"}
     assert [run["status"] for run in every(ars.runs.list)] == ["succeeded"]
+
+
+@pytest.mark.parametrize(
+    ("result", "summary"),
+    [
+        (
+            {"summary": "Fixed", "exitCode": 0, "usage": {"in": 5}},
+            'Fixed (exit code 0, usage {"in":5})',
+        ),
+        ({"draft": {"summary": "Fixed"}, "report": {"exit_code": 2}}, "Fixed (exit code 2)"),
+        ({"summary": "s" * 999, "exitCode": 1}, "s" * 200 + " (exit code 1)"),
+        ({"summary": "s", "usage": "u" * 99_999}, 's (usage "' + "u" * 399 + ")"),
+        ({"report": "text", "usage": None}, '{"report":"text","usage":null}'),
+    ],
+    ids=["flat", "nested", "long summary", "long usage", "neither"],
+)
+def test_a_summary_has_the_exit_code_and_the_usage(ars, result, summary):
+    finished_run(ars, result=result)
+    assert [run["result_summary"] for run in every(ars.runs.list)] == [summary]
