@@ -4,6 +4,7 @@ A field is found however its name is spelled (`item_id`, `itemId`). Whatever no 
 because it is unknown or of another type, is left over, and is kept as the row's `extra`.
 """
 
+import re
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Any
@@ -19,6 +20,7 @@ IMPORTER = "ars-import-legacy"
 # As seconds this is in the year 5138, and as milliseconds in 1973.
 _FIRST_MILLISECONDS = 10**11
 _LAST_MILLISECONDS = 10**14
+_LEADING_ZEROS = re.compile(r"^0+(?=\d)")
 
 
 def plain(name: str) -> str:
@@ -67,7 +69,8 @@ class Fields:
             return None
         value = self.left[name]
         try:
-            value = value.strip() if isinstance(value, str) else value
+            if isinstance(value, str):
+                value = _LEADING_ZEROS.sub("", value.strip())
             number = msgspec.convert(value, kind, strict=False)
         except msgspec.ValidationError:
             return None

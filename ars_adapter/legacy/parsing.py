@@ -12,9 +12,9 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from ars_adapter.legacy.fields import Fields, fits, records
+from ars_adapter.legacy.fields import Fields, records
 from ars_adapter.model import tables
-from ars_adapter.model.arguments import Label, Priority
+from ars_adapter.model.arguments import Label
 from ars_adapter.model.json_values import check_value, parse_json, quoted
 from ars_adapter.model.replies import PREVIEW_CHARACTERS
 from ars_adapter.model.tables import Row, Table
@@ -28,6 +28,7 @@ _PARTS = ("sessions", "leases", "board", "runs", "seeds", "members", "driver", "
 _MOST_WARNINGS = 50
 # The old service's JavaScript counted exactly only up to 2^53, which leaves room for new entries.
 _LegacySeq = Annotated[int, Meta(ge=1, le=2**53)]
+_Rank = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 
 
 def _meanings(**words: str) -> dict[str, str]:
@@ -189,11 +190,12 @@ def _stamps(fields: Fields) -> Row:
 
 
 def _card(fields: Fields) -> Row:
+    rank = fields.number("priority", _Rank)
     return {
         "id": fields.id("id item_id"),
         "title": fields.take("title name", str),
         "status": fields.take("status", Label),
-        "priority": fields.take("priority", Priority),
+        "priority": fields.take("priority", Label) if rank is None else rank,
         "workstream": fields.reference("workstream workstream_id"),
         "notes": fields.take("notes", str),
         **_stamps(fields),
@@ -249,10 +251,7 @@ def _numbered(log: Any) -> list[Fields]:
 
 
 def _entry(fields: Fields) -> Row:
-    seq = fields.take("seq")
-    if isinstance(seq, str) and seq.isdecimal() and len(seq) < 20:
-        seq = int(seq)
-    if not fits(seq, _LegacySeq):
+    if (seq := fields.number("seq", _LegacySeq)) is None:
         raise fields.error("needs 'seq': a whole number from 1 to 2^53")
     return {
         "seq": seq,

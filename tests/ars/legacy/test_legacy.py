@@ -119,6 +119,13 @@ def test_a_part_that_became_no_records_is_named():
     ]
 
 
+@pytest.mark.parametrize("spell", [str, float, "{:04}".format])
+def test_a_priority_and_a_seq_are_numbers_however_they_are_spelled(spell):
+    value = small()
+    value["board"]["items"]["login"]["priority"], value["log"][0]["seq"] = spell(1), spell(7)
+    assert repr(legacy.parse(saved(value)).rows) == repr(legacy.parse(saved(small())).rows)
+
+
 def lease_with(**fields):
     return legacy.parse(saved({"leases": {"l": {"item": "a", "status": "held", **fields}}}))
 
