@@ -1,10 +1,9 @@
 """The gates: checks that fail the build when the store drifts from a policy.
 
-They watch what the store does and what its modules import, so a change of names cannot slip by.
+These watch what the store does, so a change of names cannot slip by. `source_gates` reads its code.
 """
 
-import ast
-import importlib
+import asyncio
 import threading
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,10 +12,12 @@ from unittest.mock import patch
 import apsw
 
 from ars_adapter import ResidentWindow, restore
-from ars_adapter.model.enforcers import MAX_ROW_BYTES
+from ars_adapter.model.enforcers import MAX_ROW_BYTES, P4
+from ars_adapter.model.errors import PolicyViolation
 from ars_adapter.nouns import registry
 from tests.ars.harness import (
     BY,
+    DAY,
     check_in,
     connected,
     every,
@@ -25,9 +26,19 @@ from tests.ars.harness import (
     query,
     whole_log,
 )
+from tests.ars.policies import (
+    BOARD,
+    CONFORMANCE,
+    DROP,
+    MONOLITH,
+    OFF_PATH,
+    POINTERS,
+    RESTORE,
+    require,
+)
+from tests.ars.serving import serving
 
-POLICY = "klappy://canon/constraints/ars-bounded-storage"
-
+LAST_PASS = "ars_last_alarm_success_timestamp_seconds"
 RECORD_VERBS = {"upsert", "get", "list", "remove"}
 NOUNS = {
     "sessions": ("session", {"checkin", "heartbeat", "checkout", "list"}),
@@ -54,15 +65,6 @@ INDEXES = {
 }
 # These describe one database file rather than the account, so a restore builds them anew.
 LOCAL = ("schema_meta", "mirror_snapshots", "staged_bodies", "resident_totals")
-
-
-class GateFailed(AssertionError):
-    pass
-
-
-def require(condition, anchor, problem):
-    if not condition:
-        raise GateFailed(f"{problem} ({POLICY}#{anchor})")
 
 
 def tables_of(database):
@@ -140,7 +142,17 @@ def counting_steps():
 
 
 def no_monolith_store(open_store):
-    """klappy://canon/constraints/ars-bounded-storage#P1: a write costs the rows it changes."""
+    """klappy://canon/constraints/ars-bounded-storage#P1: a write costs the rows it changes.
+
+    So does a pass of the alarm, in what it leaves in the database.
+    """
+
+    def cost_of_a_pass(**options):
+        rows, bodies = rows_of(ars), _body_bytes(ars)
+        ars.alarm(**options)
+        # A state too large for its row would be offloaded, and leave only a pointer there.
+        offloaded = sum(size for _, size in _body_bytes(ars) - bodies)
+        return {"rows written": offloaded + sum(len(repr(row)) for row in rows_of(ars) - rows)}
 
     def costs(tag):
         found = {}
@@ -152,16 +164,20 @@ def no_monolith_store(open_store):
             reply = ars.call(name, arguments)
             work = steps[0] - start
             changed = [len(repr(row)) for row in rows_of(ars) - rows]
-            require(max(changed) <= MAX_ROW_BYTES, "P1", f"{name} wrote a row over the cap")
+            require(max(changed) <= MAX_ROW_BYTES, MONOLITH, f"{name} wrote a row over the cap")
             staged = ars.status().outbox.pending_bytes - staged
             found[name] = {"work": work, "rows written": sum(changed), "events": staged}
             return reply
 
         use_every_tool(call, tag)
+        found["the alarm"] = cost_of_a_pass()
+        found["the alarm with a snapshot"] = cost_of_a_pass(full=True)
         return found
 
     with counting_steps() as steps:
         ars = open_store()
+        check_in(ars)
+        ars.alarm()  # The first pass also founds the account, so it is no measure for the others.
         small = costs("small")
         for table in tables_of(ars):
             if table in (*NOUNS, "blob_refs"):
@@ -169,16 +185,22 @@ def no_monolith_store(open_store):
         large = costs("large")
     for name, cost in large.items():
         for kind, amount in cost.items():
-            require(amount <= 1.3 * small[name][kind], "P1", f"{name}: {kind} grew with the data")
+            require(
+                amount <= 1.3 * small[name][kind], MONOLITH, f"{name}: {kind} grew with the data"
+            )
 
 
-def _multiply(ars, table):
-    """Add 200 copies of one of the table's rows."""
+def _body_bytes(ars):
+    return set(query(ars, "SELECT ref, bytes FROM blob_refs"))
+
+
+def _multiply(ars, table, copies=200):
+    """Add copies of the table's first row."""
     key, *rest = (name for (name,) in query(ars, "SELECT name FROM pragma_table_info(?)", table))
     new_key = f"{key} + 1000 + n" if table == "log_entries" else f"{key} || n"
     query(
         ars,
-        f"""WITH RECURSIVE copies(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM copies LIMIT 200)
+        f"""WITH RECURSIVE copies(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM copies LIMIT {copies})
         INSERT INTO {table} ({key}, {", ".join(rest)})
         SELECT {new_key}, {", ".join(rest)} FROM (SELECT * FROM {table} LIMIT 1), copies""",
     )
@@ -190,7 +212,7 @@ def always_r2_fields(ars, bucket):
     finished_run(ars, past_the_preview + "PROMPT-END", past_the_preview + "RESULT-END")
     ars.alarm()
     for table, row in rows_of(ars):
-        require("-END" not in repr(row), "P2", f"{table} holds a prompt or a result inline")
+        require("-END" not in repr(row), POINTERS, f"{table} holds a prompt or a result inline")
     indexed = query(ars, "SELECT owner_table, ref FROM blob_refs")
     for table, field, end in (
         ("runs", "result", b"RESULT-END"),
@@ -198,8 +220,8 @@ def always_r2_fields(ars, bucket):
         ("log_entries", "data", b"PROMPT-END"),
     ):
         [(ref,), *_] = query(ars, f"SELECT {field}_ref FROM {table} ORDER BY rowid")
-        require(ref and end in bucket.get(ref), "P2", f"{table}.{field} is not in the objects")
-        require((table, ref) in indexed, "P2", f"{table}.{field} has no row in blob_refs")
+        require(ref and end in bucket.get(ref), POINTERS, f"{table}.{field} is not in the objects")
+        require((table, ref) in indexed, POINTERS, f"{table}.{field} has no row in blob_refs")
 
 
 def no_silent_drop(open_store):
@@ -209,47 +231,36 @@ def no_silent_drop(open_store):
     fill_log(ars, 2000)
     for _ in ("resident", "rotated"):
         seqs = [entry["seq"] for entry in ars.log.read(limit=68)["entries"] + whole_log(ars, 68)]
-        require(seqs == list(range(1, 2069)), "P3", "log entries were dropped")
+        require(seqs == list(range(1, 2069)), DROP, "log entries were dropped")
         listed = [run["run_id"] for run in every(ars.runs.list)]
-        require(listed == run_ids, "P3", "runs were dropped")
+        require(listed == run_ids, DROP, "runs were dropped")
         ars.alarm()
     [(archived,)] = query(ars, "SELECT sum(row_count) FROM archived_log_segments")
-    require(archived == 2068 + 34 - 2 * 8, "P3", "the rows archived are not the rows rotated")
+    require(archived == 2068 + 34 - 2 * 8, DROP, "the rows archived are not the rows rotated")
 
 
-def imports_of(package):
-    """For each module in the folder, the pairs of a module and a name that it imports."""
-    found = {}
-    for path in package.rglob("*.py"):
-        parts = path.relative_to(package.parent).with_suffix("").parts
-        pairs = found[".".join(parts).removesuffix(".__init__")] = set()
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import):
-                pairs |= {(alias.name, None) for alias in node.names}
-            elif isinstance(node, ast.ImportFrom):
-                base = parts[: -node.level] if node.level else ()
-                module = ".".join(filter(None, (*base, node.module)))
-                pairs |= {(module, alias.name) for alias in node.names}
-    return found
+def no_cap_inside_the_window(ars, copies=99_900):
+    """klappy://canon/constraints/ars-bounded-storage#P3: below its bounds, a table loses no row.
 
-
-def mirror_alarm_only_in_the_imports(package):
-    """klappy://canon/constraints/ars-bounded-storage#P4: no tool can reach the code that uploads.
-
-    An object store takes writes only inside `alarm_path`, so who imports that is who may write.
+    The tables are filled almost to the real bound, so that a cap of any size is passed.
     """
-    imports = imports_of(package)
-    for module, pairs in imports.items():
-        if ("ars_adapter.model.enforcers", "alarm_path") in pairs:
-            require(module.startswith("ars_adapter.alarm"), "P4", f"{module} may write objects")
-    waiting, reached = ["ars_adapter.nouns.registry"], set()
-    while waiting:
-        reached.add(module := waiting.pop())
-        for source, name in imports[module]:
-            target = f"{source}.{name}" if f"{source}.{name}" in imports else source
-            require(not target.startswith("ars_adapter.alarm"), "P4", f"{module} imports the alarm")
-            if target in imports and target not in reached:
-                waiting.append(target)
+    window = ResidentWindow()
+    bounds = (window.max_age_seconds, window.max_bytes, window.max_rows)
+    require(bounds == (30 * DAY, 50_000_000, 100_000), DROP, "the bounds are not the policy's")
+    ars.log.append(type="t", data=1, provenance=BY)
+    finished_run(ars)
+    ars.alarm()
+    tables = ("log_entries", "runs")
+    # A copy without its result is small enough that the bound on rows comes first.
+    query(ars, "UPDATE runs SET result_ref = NULL, result_bytes = NULL, result_sha256 = NULL")
+    for table in tables:
+        _multiply(ars, table, copies)
+    before = {table: query(ars, f"SELECT max(rowid), count(*) FROM {table}")[0] for table in tables}
+    use_every_tool(ars.call, "crowded")
+    ars.alarm()
+    for table, (last, rows) in before.items():
+        [(left,)] = query(ars, f"SELECT count(*) FROM {table} WHERE rowid <= ?", last)
+        require(left == rows, DROP, f"{rows - left} rows of {table} were dropped")
 
 
 def mirror_alarm_only(ars, bucket):
@@ -257,14 +268,36 @@ def mirror_alarm_only(ars, bucket):
 
     def call(name, arguments):
         bucket.calls.clear()
-        reply = ars.call(name, arguments)
+        try:
+            reply = ars.call(name, arguments)
+        except PolicyViolation as error:
+            require(error.policy != P4, OFF_PATH, f"{name} was stopped: {error.detail}")
+            raise
         forbidden = bucket.calls if registry.TOOLS[name].writes else bucket.written()
-        require(not forbidden, "P4", f"{name} called the object store")
+        require(not forbidden, OFF_PATH, f"{name} called the object store")
         return reply
 
     use_every_tool(call, "first")
     ars.alarm()
     use_every_tool(call, "second")
+
+
+async def mirror_alarm_only_in_the_server(data, bucket):
+    """klappy://canon/constraints/ars-bounded-storage#P4: between alarms, no request uploads."""
+    loop = asyncio.get_running_loop()
+
+    def call(name, arguments):
+        reply = asyncio.run_coroutine_threadsafe(client.ok(name, **arguments), loop).result()
+        require(not bucket.written(), OFF_PATH, f"the handler of {name} wrote objects")
+        return reply
+
+    async with serving(data, bucket, alarm_interval_seconds=DAY) as client:
+        await client.note()
+        async with asyncio.timeout(30):  # A new account's first pass starts at once.
+            while not await client.metric(LAST_PASS, account="acme"):
+                await asyncio.sleep(0.01)
+        bucket.calls.clear()
+        await asyncio.to_thread(use_every_tool, call, "served")
 
 
 def restore_from_r2(open_store, bucket, target):
@@ -276,7 +309,7 @@ def restore_from_r2(open_store, bucket, target):
         ars.alarm()
     restore(target, account="acme", objects=bucket)
     differing = {table for table, _ in rows_of(ars) ^ rows_of(target)} - set(LOCAL)
-    require(not differing, "P5", f"a restore differs in {sorted(differing)}")
+    require(not differing, RESTORE, f"a restore differs in {sorted(differing)}")
 
 
 def no_board_md_authority(ars, bucket, folder):
@@ -284,7 +317,7 @@ def no_board_md_authority(ars, bucket, folder):
     for name, tool in registry.TOOLS.items():
         rival = {"import", "parity"} & {*name.split("_"), tool.verb}
         require(
-            not rival and "markdown" not in tool.schema["properties"], "P6", f"{name} is a tool"
+            not rival and "markdown" not in tool.schema["properties"], BOARD, f"{name} is a tool"
         )
     rival = Path(folder, "board.md")
     rival.write_text("| from-the-file | Rival |\n")
@@ -297,40 +330,26 @@ def no_board_md_authority(ars, bucket, folder):
 
     before = state()
     markdown = ars.board.export()["markdown"]
-    require(state() == before, "P6", "board_export wrote something")
-    require(before[-1] == {rival: b"| from-the-file | Rival |\n"}, "P6", "Markdown was written")
-    require("native" in markdown and "Rival" not in markdown, "P6", "the export is not of the rows")
+    require(state() == before, BOARD, "board_export wrote something")
+    require(before[-1] == {rival: b"| from-the-file | Rival |\n"}, BOARD, "Markdown was written")
+    require(
+        "native" in markdown and "Rival" not in markdown, BOARD, "the export is not of the rows"
+    )
 
 
 def noun_conformance(ars):
     """klappy://canon/constraints/ars-bounded-storage#P1: tables are nouns, and tools verbs."""
     tables = set(tables_of(ars))
     unexplained = tables ^ {*NOUNS, *INDEXES}
-    require(not unexplained, "P1", f"{sorted(unexplained)} is neither a noun nor an index")
+    require(not unexplained, CONFORMANCE, f"{sorted(unexplained)} is neither a noun nor an index")
     for table in tables:
         [(strict,)] = query(ars, "SELECT strict FROM pragma_table_list(?)", table)
-        require(strict, "P1", f"{table} is not STRICT")
+        require(strict, CONFORMANCE, f"{table} is not STRICT")
     for table in NOUNS:
         sql = """SELECT "notnull" FROM pragma_table_info(?) WHERE name = 'provenance'"""
-        require(query(ars, sql, table) == [(1,)], "P1", f"{table} does not require provenance")
+        require(
+            query(ars, sql, table) == [(1,)], CONFORMANCE, f"{table} does not require provenance"
+        )
     verbs = dict(NOUNS.values())
     for name, tool in registry.TOOLS.items():
-        require(tool.verb in verbs.get(tool.noun, ()), "P1", f"{name} has no verb of a noun")
-
-
-def private_imports(package):
-    """What the adapter takes from the core beyond its public names and the shared plumbing."""
-    public = {
-        name: set(importlib.import_module(name).__all__)
-        for name in ("reservoir", "reservoir.http", "reservoir.metrics")
-    }
-    shared = ("cli.kit", "files", "http.listening", "model.json_text")
-    plumbing = tuple(f"reservoir.{name}" for name in shared)
-    return sorted(
-        f"{module}: {source}.{name}"
-        for module, pairs in imports_of(package).items()
-        for source, name in pairs
-        if source.split(".")[0] == "reservoir"
-        and name not in public.get(source, ())
-        and not f"{source}.{name}".startswith(plumbing)
-    )
+        require(tool.verb in verbs.get(tool.noun, ()), CONFORMANCE, f"{name} has no verb of a noun")
