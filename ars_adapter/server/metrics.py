@@ -17,7 +17,7 @@ _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _HEALTH_GAUGES = {
     "account_up": "1 if the account's database could be read.",
     "account_open": "1 while the server holds the account's database open.",
-    "alarm_failing": "1 if the last pass failed.",
+    "alarm_failing": "1 if the last pass or expiry failed, or the present pass is stuck.",
     "verify_failing": "1 from a scheduled verify that fails until any verify succeeds.",
 }
 
@@ -63,7 +63,7 @@ class ServerMetrics(Collector):
                 "account": tenant.name,
                 "account_up": bool(tenant.status),
                 "account_open": tenant.is_open,
-                "alarm_failing": bool(tenant.alarm_failure),
+                "alarm_failing": bool(tenant.failures),
                 "verify_failing": tenant.verify_is_failing,
             }
             for tenant in tenants

@@ -26,6 +26,12 @@ class ServerSettings:
     verify_interval_seconds: float | None = 7 * DAY_SECONDS
     # How often an account that is closed and fully mirrored is opened for a pass.
     rest_seconds: float = 900.0
+    # A pass that makes no progress for this long counts as failing.
+    stuck_seconds: float = 60.0
+    # Stopping leaves the rest unmirrored once the mirror has made no progress for this long.
+    stop_patience_seconds: float = 15.0
+    # How long a call waits for one of the `max_open_accounts`, before it is refused.
+    slot_wait_seconds: float = 20.0
     max_accounts: int = 1000
     max_open_accounts: int = 32
     retention: ResidentWindow = field(default_factory=ResidentWindow)

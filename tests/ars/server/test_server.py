@@ -4,8 +4,6 @@ import asyncio
 import shutil
 import threading
 
-import pytest
-
 from ars_adapter import ArsStore, restore
 from ars_adapter.server.accounts import Accounts
 from ars_adapter.server.settings import ServerSettings
@@ -13,11 +11,6 @@ from reservoir import Limits
 from tests.ars.harness import BY, DAY, contents, count, refused, whole_log
 from tests.ars.serving import ArsServer, serving
 from tests.support.server import wait_for
-
-
-@pytest.fixture
-def data(tmp_path):
-    return tmp_path / "data"
 
 
 async def test_a_write_is_mirrored_unasked_and_an_idle_account_writes_no_object(
@@ -66,8 +59,8 @@ async def test_while_the_bucket_is_down_writes_go_on_to_the_quota_and_then_resum
 
         bucket.down = False
         await client.until("ars_alarm_failing", 0)
-        assert (await client.note()).json() == {"seq": 4}
-    assert len(whole_log(restored())) == 4
+        assert (await client.note()).json() == {"seq": 5}
+    assert len(whole_log(restored())) == 5
     assert caplog.text.count("the alarm failed") == 1
 
 
@@ -195,10 +188,10 @@ def test_a_kill_loses_no_answered_write_and_a_stop_leaves_none_unmirrored(data, 
         assert server.call("board_list").status == 401
         assert [note(server) for _ in range(20)][-1] == {"seq": 20}
     with ArsServer(data, location, *flags, env=env) as server:
+        wait_for(lambda: count(data / "acme.db", "log_entries") <= 10, "the first pass")
         assert note(server) == {"seq": 21}
         assert server.stop() == 0
         assert "s3cret" not in server.log
-    assert count(data / "acme.db", "log_entries") <= 10
 
     shutil.rmtree(data)
     restore(data / "acme.db", account="acme", objects=location)

@@ -4,6 +4,7 @@ import pytest
 
 from ars_adapter import ArsStore, restore
 from reservoir import Limits
+from reservoir.files import shrink_headroom
 from tests.ars.harness import BY, check_in, contents, fill_log, populate, refused
 from tests.support import noise
 
@@ -25,3 +26,21 @@ def test_writes_are_refused_but_checkouts_and_the_mirror_go_on(disk, tmp_path, r
             assert ars.status().mirror_lag_events == 0
         restore(tmp_path / "restored.db", **where)
         assert contents(tmp_path / "restored.db") == contents(ars)
+
+
+@pytest.mark.parametrize("rival", [False, True], ids=["alone", "rival"])
+def test_an_account_that_rested_still_opens_and_checks_out_on_a_full_disk(disk, tmp_path, rival):
+    where = {"account": "acme", "objects": tmp_path / "objects"}
+    with ArsStore.open(disk.db, limits=Limits(reserve_bytes=None), **where) as ars:
+        sessions = [check_in(ars, f"item-{number}") for number in range(20)]
+        ars.alarm()
+    shrink_headroom(disk.db)
+    with disk.full(rival), ArsStore.open(disk.db, **where) as ars:
+        for session in sessions:
+            ars.sessions.checkout(session_id=session["session_id"], provenance=BY)
+        ars.alarm()
+        assert ars.status().mirror_lag_events == 0
+    disk.unfill()
+    with ArsStore.open(disk.db, **where) as ars:
+        assert ars.status().outbox.headroom_intact
+        ars.log.append(type="note", data=None, provenance=BY)
