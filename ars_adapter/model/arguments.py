@@ -8,6 +8,7 @@ from typing import Annotated, Any, NotRequired, TypedDict, get_type_hints
 import msgspec
 from msgspec import Meta
 
+from ars_adapter.model import descriptions
 from ars_adapter.model.json_values import check_value, quoted
 from reservoir import InvalidRequest
 
@@ -20,7 +21,7 @@ _LOCATED = re.compile(r"(.*) - at `\$\.(\w+).*", re.DOTALL)
 
 Label = Annotated[str, Meta(min_length=1, max_length=MAX_LABEL_CHARACTERS, pattern=_ONE_LINE)]
 Text = Annotated[str, Meta(min_length=1)]
-Cursor = Annotated[str, Meta(description="The next_cursor of the page before.")]
+Cursor = str
 PageSize = Annotated[int, Meta(ge=1, le=1000)]
 Seq = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Priority = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | Label
@@ -40,6 +41,7 @@ class Signature:
     """A method's keyword arguments. A trailing underscore, as in `class_`, is not in the JSON."""
 
     def __init__(self, method: Callable[..., Any], *, writes: bool) -> None:
+        self._docstring = method.__doc__
         hints = get_type_hints(method, include_extras=True)
         fields: list[Any] = [
             (
@@ -62,6 +64,9 @@ class Signature:
     def json_schema(self) -> dict[str, Any]:
         schema: dict[str, Any] = msgspec.json.schema(self._struct)["$defs"]["Arguments"]
         del schema["title"]
+        for name, text in descriptions.of_arguments(self._docstring).items():
+            if name in schema["properties"]:
+                schema["properties"][name]["description"] = text
         return schema
 
     def check(self, arguments: Any) -> dict[str, Any]:

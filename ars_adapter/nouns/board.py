@@ -48,7 +48,21 @@ class Board(Noun):
         lease_id: Label | None = None,
         **_: Unpack[WriteOptions],
     ) -> Reply:
-        """Add or change an item. A field that is left out keeps its value, and null clears it."""
+        """Add an item of work to the board, or change one. Returns the item.
+
+        A field that is left out keeps its value, and null clears it. To finish an item, set its
+        status to `done` and give your `lease_id`.
+
+        Args:
+            id: A name of your choice, such as fix-login. An item that has it already is changed.
+            title: What is to be done. It is required even for a change, so repeat it to keep it.
+            status: Any short text. board_claim_next hands out items with none or with one such as
+                `todo` or `in_progress`, and passes over those such as `blocked` or `done`.
+            priority: An integer, lowest first. `critical`, `high`, `medium` and `low` count as 0 to
+                3, and `P1` as 1.
+            workstream: The `id` of the workstream that it belongs to.
+            notes: Details, as text. It replaces the earlier notes.
+        """
         if lease_id is not None:
             leases.require(self._account, write, lease_id, id)
         fields = {"status": status, "priority": priority, "workstream": workstream, "notes": notes}
@@ -65,7 +79,19 @@ class Board(Noun):
         ttl_seconds: TtlSeconds | None = None,
         **_: Unpack[WriteOptions],
     ) -> Reply:
-        """Lease the best free item. Returns `item` and `lease`, both null if nothing is free."""
+        """Find the best free item on the board and lease it to your session, in one step.
+
+        Returns `item` and `lease`. Both are null if nothing is free, which is not an error. Best is
+        the most urgent priority, and then the oldest. Free is held by nobody, with no status or one
+        of: open, new, todo, ready, pending, queued, backlog, claimed, active, doing, in_progress.
+        The item is not changed. Send heartbeats while you work. Then call board_upsert with status
+        `done` and `lease.lease_id`, and release the lease.
+
+        Args:
+            status: Take only an item with this status, which may be another, such as `review`. A
+                finished status, such as `done`, is refused.
+            workstream: Take only an item of this workstream.
+        """
         resident(write, SESSIONS, session_id, "open")
         now_ms = self._account.lease_clock.now_ms(write)
         if (item := best_free_item(write.tx, now_ms, status, workstream)) is None:
@@ -89,7 +115,13 @@ class Board(Noun):
         lease_id: Label | None = None,
         **_: Unpack[WriteOptions],
     ) -> Reply:
-        """Remove an item, and release its lease."""
+        """Remove an item from the board, and release any lease on it. Its runs stay.
+
+        To record that it is finished, set its status with board_upsert instead.
+
+        Args:
+            id: The item to remove.
+        """
         if lease_id is not None:
             leases.require(self._account, write, lease_id, id)
         # Otherwise the holder's next upsert would put the item back.
@@ -99,12 +131,16 @@ class Board(Noun):
 
     @read_tool("board_get", BOARD_ITEMS, "get")
     def get(self, *, id: Label) -> Reply:
-        """One item."""
+        """Get one item of the board, with its whole notes.
+
+        Args:
+            id: The item's `id`, which leases and runs call `item_id`.
+        """
         return self._get(BOARD_ITEMS, id)
 
     @read_tool("board_export", BOARD_ITEMS, "export")
     def export(self) -> Reply:
-        """The board as Markdown, the same for the same board."""
+        """Get the whole board as `markdown`, for people to read. It changes nothing."""
         with self._account.reservoir.read() as db:
             workstreams = select(db, WORKSTREAMS, "ORDER BY id")
             items = select(db, BOARD_ITEMS, "ORDER BY id")
@@ -136,7 +172,14 @@ class Board(Noun):
         cursor: Cursor | None = None,
         limit: PageSize = 100,
     ) -> Reply:
-        """Page through the items, by id."""
+        """List the board's items, by id. To pick one to work on, use board_claim_next.
+
+        Returns `items` and `next_cursor`.
+
+        Args:
+            status: Only items with exactly this status.
+            workstream: Only items of this workstream.
+        """
         return self._list(BOARD_ITEMS, cursor, limit, status=status, workstream=workstream)
 
 
@@ -154,13 +197,27 @@ class Workstreams(Noun):
         notes: str | UnsetType | None = UNSET,
         **_: Unpack[WriteOptions],
     ) -> Reply:
-        """Add or change a workstream, as for an item. Its own `workstream` is its parent."""
+        """Add or change a workstream, which is a group of board items. Returns it.
+
+        A field that is left out keeps its value, and null clears it.
+
+        Args:
+            id: A name of your choice, which items give as their `workstream`.
+            title: What it is about. It is required even for a change.
+            status: Any short text. It does not affect which items are handed out.
+            priority: An integer or a name. It does not affect which items are handed out.
+            workstream: The `id` of its parent workstream.
+            notes: Details, as text. It replaces the earlier notes.
+        """
         fields = {"status": status, "priority": priority, "workstream": workstream, "notes": notes}
         return self._upsert(write, WORKSTREAMS, id, title=title, **fields)
 
     @read_tool("workstream_list", WORKSTREAMS, "list")
     def list(self, *, cursor: Cursor | None = None, limit: PageSize = 100) -> Reply:
-        """Page through the workstreams, by id."""
+        """List the workstreams, which group the board's items, by id.
+
+        Returns `items` and `next_cursor`.
+        """
         return self._list(WORKSTREAMS, cursor, limit)
 
 

@@ -29,7 +29,14 @@ class Leases(Noun):
         ttl_seconds: TtlSeconds | None = None,
         **_: Unpack[WriteOptions],
     ) -> Reply:
-        """Take an item for an open session. Claiming what it already holds renews the lease."""
+        """Lease one named item, so that no other session works on it. Returns the lease.
+
+        If another session holds it, the call is refused with `conflict`. If you hold it, your lease
+        is renewed. To take whatever is best, use board_claim_next.
+
+        Args:
+            item_id: The `id` of a board item, or any other name that sessions take turns on.
+        """
         resident(write, SESSIONS, session_id, "open")
         lease = take(self._account, write, session_id, item_id, ttl_seconds)
         write.log("lease-claimed", named(lease))
@@ -44,7 +51,15 @@ class Leases(Noun):
         ttl_seconds: TtlSeconds | None = None,
         **_: Unpack[WriteOptions],
     ) -> Reply:
-        """Start an active lease's time afresh."""
+        """Start one active lease's time afresh. Returns the lease with its new `expires_at`.
+
+        `conflict` means that it has ended. It does not keep the session alive;
+        ars_session_heartbeat does both.
+
+        Args:
+            lease_id: The lease to renew.
+            ttl_seconds: Its new length. If left out, it keeps the length that it has.
+        """
         lease = resident(write, LEASES, lease_id, "active")
         lease = renew(write, lease, self._deadline_ms(write, 0), ttl_seconds)
         write.log("lease-renewed", named(lease))
@@ -52,7 +67,14 @@ class Leases(Noun):
 
     @write_tool("ars_lease_release", LEASES, "release", draining=True)
     def release(self, write: RowWrite, *, lease_id: Label, **_: Unpack[WriteOptions]) -> Reply:
-        """Give an item up. Releasing it again changes nothing."""
+        """Give an item up. Releasing it again changes nothing.
+
+        If the work is finished, first set the item's status to `done` with board_upsert, or it will
+        be handed out again.
+
+        Args:
+            lease_id: The lease to end.
+        """
         lease = resident(write, LEASES, lease_id, "active", "released")
         if lease["status"] == "active":
             lease = release(write, lease)
@@ -68,7 +90,15 @@ class Leases(Noun):
         cursor: Cursor | None = None,
         limit: PageSize = 100,
     ) -> Reply:
-        """Page through leases, oldest first."""
+        """List leases, oldest first. Status `active` shows who holds what.
+
+        Returns `items` and `next_cursor`.
+
+        Args:
+            status: Only leases with this status.
+            item_id: Only leases on this item.
+            session_id: Only this session's leases.
+        """
         filters = {"status": status, "item_id": item_id, "session_id": session_id}
         return self._list(LEASES, cursor, limit, **filters)
 

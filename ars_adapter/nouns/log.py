@@ -22,14 +22,27 @@ class Log(Noun):
     def append(
         self, write: RowWrite, *, type: Label, data: Any, **_: Unpack[WriteOptions]
     ) -> Reply:
-        """Add an entry."""
+        """Add an entry to the account's shared log, for others to read. Returns its `seq`.
+
+        Args:
+            type: A short name for the kind of entry, such as note or decision.
+            data: Any JSON value.
+        """
         return {"seq": write.log(type, data)}
 
     @read_tool("ars_log_read", LOG_ENTRIES, "read")
     def read(
         self, *, after_seq: Seq = 0, limit: PageSize = 100, wait_seconds: WaitSeconds = 0
     ) -> Reply:
-        """The entries after a seq, in order. A page with none means that you have caught up."""
+        """Read the account's log in order. It has an entry for every change, by anyone.
+
+        Returns `entries` and `next_after_seq`. No entries means that you have caught up.
+
+        Args:
+            after_seq: 0 for the start of the log, or the `next_after_seq` of your last read.
+            wait_seconds: If there is no entry yet, wait up to this long for one. Use it in place of
+                polling.
+        """
         deadline = time.monotonic() + wait_seconds
         while True:
             written = self._account.next_write  # taken first, so that no write slips between

@@ -23,20 +23,40 @@ class Members(Noun):
         data: Any = UNSET,
         **_: Unpack[WriteOptions],
     ) -> Reply:
-        """Add or change a member. A field that is left out keeps its value, and null clears it."""
+        """Add or change a member: a person or an agent of this account. Returns it.
+
+        A field that is left out keeps its value, and null clears it.
+
+        Args:
+            id: A name of your choice. A member that has it already is changed.
+            name: The name to show.
+            role: What the member does. It grants no rights.
+            data: Any JSON value. It replaces the earlier one whole.
+        """
         return self._upsert(write, MEMBERS, id, name=name, role=role, data=data)
 
     @read_tool("member_get", MEMBERS, "get")
     def get(self, *, id: Label) -> Reply:
-        """One member."""
+        """Get one member: a person or an agent of this account.
+
+        Args:
+            id: The member's `id`.
+        """
         return self._get(MEMBERS, id)
 
     @write_tool("member_remove", MEMBERS, "remove", draining=True)
     def remove(self, write: RowWrite, *, id: Label, **_: Unpack[WriteOptions]) -> Reply:
-        """Remove a member."""
+        """Remove a member. No session or lease is affected.
+
+        Args:
+            id: The member to remove.
+        """
         return self._remove(write, MEMBERS, id)
 
     @read_tool("member_list", MEMBERS, "list")
     def list(self, *, cursor: Cursor | None = None, limit: PageSize = 100) -> Reply:
-        """Page through the members, by id."""
+        """List the people and agents of this account, by id.
+
+        Returns `items` and `next_cursor`.
+        """
         return self._list(MEMBERS, cursor, limit)

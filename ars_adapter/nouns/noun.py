@@ -13,6 +13,7 @@ from ars_adapter.db.idempotency import IdempotentCall
 from ars_adapter.db.queries import find
 from ars_adapter.db.reading import Listing, segments_around
 from ars_adapter.db.writing import RowWrite
+from ars_adapter.model import descriptions
 from ars_adapter.model.arguments import Signature
 from ars_adapter.model.enforcers import current_path
 from ars_adapter.model.json_values import quoted
@@ -36,7 +37,7 @@ class Tool:
 
     @property
     def description(self) -> str:
-        return " ".join(inspect.cleandoc(self._method.__doc__ or "").split())
+        return descriptions.of_tool(self._method.__doc__)
 
     @cached_property
     def schema(self) -> dict[str, Any]:

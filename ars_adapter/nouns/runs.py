@@ -30,7 +30,15 @@ class Runs(Noun):
         lease_id: Label | None = None,
         **_: Unpack[WriteOptions],
     ) -> Reply:
-        """Record a run and its seed. Running it is the caller's job."""
+        """Record that a run of a task has begun, with its prompt. Returns it with its `run_id`.
+
+        Nothing is executed: do the work yourself, and then call ars_task_complete.
+
+        Args:
+            prompt: The instructions that the run starts from. ars_seed_get gives them back.
+            session_id: Your session. If that is lost, the run is marked lost too.
+            item_id: The item that the run works on. If left out, it is the item of `lease_id`.
+        """
         if session_id is not None:
             resident(write, SESSIONS, session_id, "open")
         if lease_id is not None:
@@ -56,7 +64,15 @@ class Runs(Noun):
         lease_id: Label | None = None,
         **_: Unpack[WriteOptions],
     ) -> Reply:
-        """Record how a run ended. A result that comes late, for a lost run, is still taken."""
+        """Record how a run ended, once. A late result for a lost run is still taken.
+
+        It neither changes the item's status nor releases its lease.
+
+        Args:
+            status: How the run ended.
+            result: Any JSON value. An object's `summary`, `exitCode` and `usage` are shown in
+                lists.
+        """
         run = resident(write, RUNS, run_id, "running", "lost")
         if lease_id is not None:
             if "item_id" not in run:
@@ -69,13 +85,13 @@ class Runs(Noun):
 
     @read_tool("ars_task_result", RUNS, "get")
     def result(self, *, run_id: Label) -> Reply:
-        """A run with its whole result, which is null until it has one."""
+        """Get a run with its `status` and its whole `result`, which is null until it has one."""
         run = self._find(RUNS, run_id)
         return self._with_body(RUNS, run, "result", run_id, run["status"])
 
     @read_tool("ars_seed_get", SEEDS, "get")
     def seed(self, *, run_id: Label) -> Reply:
-        """A run's seed with its whole prompt, and the run's status."""
+        """Get the whole `prompt` that a run started from, and the run's `status`."""
         seed = self._find(SEEDS, run_id)
         status = (self._account.records.find(RUNS, run_id) or {}).get("status")
         return {**self._with_body(SEEDS, seed, "prompt", run_id, status), "status": status}
@@ -90,7 +106,15 @@ class Runs(Noun):
         cursor: Cursor | None = None,
         limit: PageSize = 100,
     ) -> Reply:
-        """Page through runs, oldest first, each with the summary of its result."""
+        """List runs, oldest first, each with a `result_summary` in place of its result.
+
+        Returns `items` and `next_cursor`.
+
+        Args:
+            status: Only runs with this status. A `lost` one timed out, or lost its session.
+            session_id: Only this session's runs.
+            item_id: Only runs on this item.
+        """
         filters = {"status": status, "session_id": session_id, "item_id": item_id}
         return self._list(RUNS, cursor, limit, **filters)
 

@@ -23,7 +23,18 @@ class Sessions(Noun):
         item_id: Label | None = None,
         **_: Unpack[WriteOptions],
     ) -> Reply:
-        """Open a session. With an item, take its lease in the same commit, or do neither."""
+        """Open a session. Do this first: you need its `session_id` to claim work.
+
+        Keep it alive with ars_session_heartbeat before its `expires_at` (Unix seconds), and end it
+        with ars_session_checkout.
+
+        Args:
+            role: What you do, in your own words, such as builder or reviewer.
+            class: `flight` for one piece of work, or `seat` for a standing role. It is only a
+                label.
+            item_id: Also lease this item, and return the `lease_id`. If another session holds it,
+                the call is refused with `conflict` and no session is opened.
+        """
         session_id = write.new_id("session")
         values = {"id": session_id, "role": role, "class": class_, "status": "open"}
         session = write.put(
@@ -45,7 +56,15 @@ class Sessions(Noun):
         note: str | UnsetType | None = UNSET,
         **_: Unpack[WriteOptions],
     ) -> Reply:
-        """Say that an open session is alive, and renew its leases."""
+        """Say that your session is alive, and renew all of its leases.
+
+        Returns the session with its new `expires_at`, and the `lease_ids` that it still holds.
+        `conflict` means that the session has ended and its items are no longer yours: check in
+        again.
+
+        Args:
+            note: What you are doing now. It replaces the last note.
+        """
         session = resident(write, SESSIONS, session_id, "open")
         noted = {} if note is UNSET else {"note": note}
         session = write.put(SESSIONS, {**self._alive(write), **noted}, over=session)
@@ -58,7 +77,13 @@ class Sessions(Noun):
     def checkout(
         self, write: RowWrite, *, session_id: Label, debrief: Any = None, **_: Unpack[WriteOptions]
     ) -> Reply:
-        """Close a session and release its leases. A lost one may still hand in its debrief."""
+        """Close your session and release its leases, when you stop working.
+
+        It changes no item's status. A session that was lost may still hand in its debrief.
+
+        Args:
+            debrief: Any JSON value, for whoever comes next: what was done and what is left.
+        """
         session = resident(write, SESSIONS, session_id, "open", "lost")
         closing = {"status": "closed", "ended_at_ms": write.now_ms, "debrief": debrief}
         session = write.put(SESSIONS, closing, over=session)
@@ -74,7 +99,13 @@ class Sessions(Noun):
         cursor: Cursor | None = None,
         limit: PageSize = 100,
     ) -> Reply:
-        """Page through sessions, oldest first."""
+        """List sessions, oldest first, to see who is working and who was.
+
+        Returns `items` and `next_cursor`.
+
+        Args:
+            status: Only sessions with this status. A `lost` one stopped sending heartbeats.
+        """
         return self._list(SESSIONS, cursor, limit, status=status)
 
     def _alive(self, write: RowWrite) -> Row:

@@ -1,5 +1,7 @@
 """The board, members, the driver's state and the log."""
 
+import re
+
 import pytest
 
 from ars_adapter import TOOLS
@@ -144,8 +146,26 @@ def test_the_registry_describes_each_tool():
     tool = TOOLS["ars_session_checkin"]
     assert (tool.noun, tool.verb, tool.writes) == ("session", "checkin", True)
     assert sorted(tool.schema["required"]) == ["class", "provenance", "role"]
-    assert tool.schema["properties"]["class"] == {"enum": ["flight", "seat"]}
+    assert tool.schema["properties"]["class"]["enum"] == ["flight", "seat"]
     for tool in TOOLS.values():
         assert tool.description
         assert tool.schema["additionalProperties"] is False
         assert ("idempotency_key" in tool.schema["properties"]) == tool.writes
+
+
+def test_every_argument_is_described_and_only_real_tools_are_named():
+    for tool in TOOLS.values():
+        texts = [
+            tool.description,
+            *(each["description"] for each in tool.schema["properties"].values()),
+        ]
+        assert all(text.endswith(".") and "Args:" not in text for text in texts), tool.name
+        assert set(re.findall(r"\b(?:ars|board|driver)_\w+", " ".join(texts))) <= set(TOOLS)
+
+
+def test_the_statuses_that_a_model_is_told_are_free_are_handed_out(ars):
+    listed = re.search(r"one of: (.*?)\.", TOOLS["board_claim_next"].description)[1].split(", ")
+    session_id = ars.sessions.checkin(role="r", class_="seat", provenance=BY)["session_id"]
+    for status in listed:
+        ars.board.upsert(id=status, title="T", status=status, provenance=BY)
+        assert ars.board.claim_next(session_id=session_id, provenance=BY)["item"]["id"] == status
