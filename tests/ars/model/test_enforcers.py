@@ -8,8 +8,8 @@ from ars_adapter.db.writing import RowWrite
 from ars_adapter.model import enforcers
 from ars_adapter.model.enforcers import Digest, ResidentUsage
 from ars_adapter.model.tables import LOG_ENTRIES, MEMBERS, MIRRORED, RUNS, SEEDS
-from tests.ars.gates import POLICY
 from tests.ars.harness import BY, contents, fill_log, on_both_backends, query, refused
+from tests.ars.policies import POLICY
 
 
 def violating(anchor):
