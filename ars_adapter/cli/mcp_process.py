@@ -28,3 +28,4 @@ async def _serve(account: str, accounts: Accounts, stop: StopRequest) -> None:
         log.info("serving account %s on standard input and output", account)
         max_bytes = max_request_bytes(accounts.settings.store)
         await stdio.serve(server, max_bytes, stop.asked, no_more_calls)
+        stop.ask("the client has gone")

@@ -20,11 +20,12 @@ Call = Callable[[str, Any], Awaitable[Reply]]
 INSTRUCTIONS = """\
 ARS coordinates agents that share a board of work. Every write takes provenance: {"actor": YOU}.
 1. ars_session_checkin gives you a session_id.
-2. board_claim_next leases you the best free item, with a lease_id. Do not list and then claim.
+2. board_claim_next gives you the best free item and a lease on it. Do not list and then claim.
 3. While you work, call ars_session_heartbeat well before the lease's expires_at.
-4. Finish with board_upsert, giving the item's new status and your lease_id. If the lease has \
-ended, that is refused: the item may be another agent's, so leave it. Otherwise ars_lease_release.
-5. Go back to 2, or end with ars_session_checkout.
+4. Finish with board_upsert, giving the item's id and title, status "done" and your lease_id, \
+then ars_lease_release. If the lease has ended, the upsert is refused: the item may be another \
+agent's, so leave it.
+5. Go back to 2. If no item is free, try later or end with ars_session_checkout.
 An error has a reason, a detail and an action. If it is retryable, or no answer came, repeat the \
 call with the same idempotency_key. "fenced": true means that the account has moved to another \
 server: nothing more can be written here."""

@@ -70,7 +70,9 @@ def test_every_line_is_answered_even_if_it_is_bad_or_the_input_ends(arguments, r
     assert restored().call("board_get", {"id": "a"})["title"] == "Kept"
 
 
-def test_a_stop_that_leaves_changes_unmirrored_is_a_failure(arguments, ars, restored):
+def test_a_stop_ends_waiting_reads_and_fails_if_it_leaves_changes_unmirrored(
+    arguments, ars, restored
+):
     sdk()
     ars.call("board_upsert", {"id": "a", "title": "First", "provenance": BY})
     ars.alarm()
@@ -78,10 +80,14 @@ def test_a_stop_that_leaves_changes_unmirrored_is_a_failure(arguments, ars, rest
     ars.call("board_upsert", {"id": "a", "title": "Stranded", "provenance": BY})
     restored()
     with subprocess.Popen([*COMMAND, *arguments], **pipes) as process:
-        process.stdin.write(OPENING)
+        wait = {"name": "ars_log_read", "arguments": {"after_seq": 99, "wait_seconds": 60}}
+        process.stdin.write(OPENING + line(id=1, method="tools/call", params=wait))
+        process.stdin.write(line(id=2, method="ping"))
         process.stdin.flush()
         assert b"instructions" in process.stdout.readline()
+        assert json.loads(process.stdout.readline())["id"] == 2
         process.send_signal(signal.SIGTERM)
+        assert json.loads(process.stdout.readline())["result"]["structuredContent"]["entries"] == []
         assert process.wait(timeout=30) == 1
         assert b"not mirrored" in process.stderr.read()
 
