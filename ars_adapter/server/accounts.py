@@ -101,7 +101,7 @@ class Accounts:
 
     async def call(self, account: str, tool: str, arguments: Any) -> dict[str, Any]:
         """Run a tool. An account's first write makes its database."""
-        if tool == "ars_log_read" and isinstance(arguments, dict) and "wait_seconds" in arguments:
+        if may_wait(tool, arguments):
             check_call(tool, arguments)
             return await self._follow_log(account, **arguments)
         return await self._call(account, tool, arguments)
@@ -216,6 +216,10 @@ class Accounts:
                 with suppress(InvalidRequest):
                     names.add(check_account(path.stem))
         return names if self._only is None else names & {self._only}
+
+
+def may_wait(tool: str, arguments: Any) -> bool:
+    return tool == "ars_log_read" and isinstance(arguments, dict) and "wait_seconds" in arguments
 
 
 async def _cancel(tasks: list[asyncio.Task[None]]) -> None:

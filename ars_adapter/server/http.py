@@ -109,16 +109,16 @@ class _Api:
         return await streamable_http.answer(server, request, body)
 
     async def _counted(self, account: str, tool: str, arguments: Callable[[], Any]) -> Reply:
-        started, status = time.perf_counter(), 500
+        started, status, given = time.perf_counter(), 500, None
         try:
-            reply = await self._accounts.call(account, tool, arguments())
+            reply = await self._accounts.call(account, tool, given := arguments())
             status = 200
             return reply
         except ReservoirError as error:
             status = error.status
             raise
         finally:
-            self._metrics.called(tool, status, time.perf_counter() - started)
+            self._metrics.called(tool, given, status, time.perf_counter() - started)
 
     async def no_such_tool(self, request: web.Request, body: bytes) -> web.Response:
         name = request.match_info["tool"]

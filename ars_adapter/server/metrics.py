@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from ars_adapter.metrics import account_gauges, status_gauges
 from ars_adapter.nouns.registry import TOOLS
-from ars_adapter.server.accounts import Accounts
+from ars_adapter.server.accounts import Accounts, may_wait
 
 _OUTCOMES = ("ok", "rejected", "refused")
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
@@ -47,10 +47,11 @@ class ServerMetrics(Collector):
             for name, tool in TOOLS.items()
         }
 
-    def called(self, tool: str, status: int, seconds: float) -> None:
+    def called(self, tool: str, arguments: object, status: int, seconds: float) -> None:
         outcome = "ok" if status < 400 else "rejected" if status < 500 else "refused"
         self._calls[tool, outcome].inc()
-        self._durations[tool].observe(seconds)
+        if not may_wait(tool, arguments):  # Long polls would drown out the reads that are slow.
+            self._durations[tool].observe(seconds)
 
     def describe(self) -> Iterator[Metric]:
         return self.collect()

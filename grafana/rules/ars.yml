@@ -56,7 +56,7 @@ groups:
           summary: "Unmirrored changes of {{ $labels.account }} on {{ $labels.instance }} take over half of their quota."
           runbook_url: docs/ars-operations.md#arsquotafilling
 
-      # The second half is for a pass that hangs, and so never fails.
+      # The second half is for a program that runs its own alarms, and has no ars_alarm_failing.
       - alert: ArsAlarmFailing
         expr: |
           (

@@ -135,6 +135,7 @@ async def test_a_wait_for_the_log_ends_empty_at_its_time_or_at_a_stop(data, buck
     async with serving(data, bucket) as client, asyncio.timeout(30):
         await client.note()
         assert await client.ok("ars_log_read", after_seq=1, wait_seconds=0.05) == nothing
+        assert await client.metric("ars_tool_duration_seconds_count", kind="read") == 0
         for wrong in (-1, 1e9, "1", None):
             assert (await client.call("ars_log_read", {"wait_seconds": wrong})).status == 400
         assert (await client.call("ars_log_read", {"wait_seconds": 60}, "nobody")).status == 404
