@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -26,7 +26,8 @@ from ars_adapter.nouns.runs import Runs
 from ars_adapter.nouns.sessions import Sessions
 from ars_adapter.objects import Location, open_objects
 from ars_adapter.objects.layout import Layout
-from ars_adapter.recovery.verifying import VerifyReport, verify
+from ars_adapter.recovery.unmirrored import unmirrored
+from ars_adapter.recovery.verifying import VerifyReport, verify_store
 from reservoir import Clock, InvalidRequest, Limits, Reservoir, ReservoirClosed, StorageFailed
 
 log = logging.getLogger(__name__)
@@ -109,7 +110,19 @@ class ArsStore:
 
     def verify(self, *, progress: Progress = no_progress) -> VerifyReport:
         """Mirror what is pending, check every object, and compare a trial restore with the file."""
-        return verify(self._account, self._alarm, progress)
+        return verify_store(self._account, self._alarm, progress)
+
+    def hand_over(self, *, progress: Progress = no_progress) -> int:
+        """Stop the account's writes in every process, mirror the rest, and mark that as complete.
+
+        A restore elsewhere then loses nothing. Returns the number of the last change. It is safe
+        to repeat, and if it fails after writes have stopped, the next alarm finishes it.
+        """
+        return self._alarm.hand_over(progress)
+
+    def unmirrored(self) -> Iterator[dict[str, Any]]:
+        """Each change that is not known to be in the objects, oldest first, with its bodies."""
+        return unmirrored(self._account)
 
     def status(self) -> ArsStatus:
         return status_of(self._account, self._alarm.succeeded_at_ms)

@@ -25,7 +25,7 @@ def collect(account: Account, progress: Progress) -> int:
     _check_sound(account, kept)
     objects = account.objects
     older = {one: files for one, files in objects.snapshots().items() if one < kept}
-    tails = [tail for tail in objects.tails() if (tail.epoch, tail.last) <= kept[:2]]
+    tails = [tail for tail in objects.tails() if (tail.epoch, tail.reaches) <= kept[:2]]
     epochs.confirm(account)
     with account.reservoir.transaction(draining=True) as tx:
         tx.execute("DELETE FROM mirror_snapshots WHERE id < ?", (str(kept),))

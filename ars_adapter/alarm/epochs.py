@@ -2,6 +2,9 @@
 
 Any other store is fenced: it refuses writes. An epoch records the seq at which it took over, so a
 restore ignores whatever a stale store uploaded past that seq before it noticed.
+
+Two copies of one database both own the epoch. They are told apart by the next tail object: both
+need its name, and the one that finds other changes under that name is fenced.
 """
 
 import logging
@@ -12,8 +15,10 @@ from ars_adapter.db.account import Account
 from ars_adapter.db.changes import CHUNK_LINE
 from ars_adapter.model.enforcers import alarm_path
 from ars_adapter.model.errors import Fenced, ObjectDamaged, ObjectMissing, ObjectsUnreachable
-from ars_adapter.objects.formats import epoch_object, read_epoch, read_tail
+from ars_adapter.objects import formats
+from ars_adapter.objects.formats import epoch_object, read_epoch
 from ars_adapter.objects.layout import Layout, Tail
+from ars_adapter.objects.tails import Changes, End, read_tail, tail_object
 
 log = logging.getLogger(__name__)
 
@@ -22,15 +27,26 @@ ALREADY_USED = (
 )
 SUPERSEDED = "the account has been restored elsewhere, so this store is stale and takes no writes"
 DIVERGED = (
-    "the objects hold changes that this database never made, so it is an old copy "
-    "and takes no writes"
+    "the objects hold changes that this database never made, so it is an old copy, or the second "
+    "of two copies to write, and takes no writes"
 )
+HANDED_OVER = "the account has been handed over, so this store takes no writes"
+COPY = "this store is a read-only copy"
 
 
 def claim(objects: Layout, epoch: int, store_id: str, base_seq: int) -> bool:
     with alarm_path():
         document = epoch_object(objects, epoch, store_id, base_seq)
         return create_or_match(objects, objects.epoch_key(epoch), document)
+
+
+def mark_end(objects: Layout, epoch: int, last_seq: int, end: End) -> bool:
+    """Make sure that no change follows `last_seq` in the epoch. False if one already does."""
+    tail = Tail(epoch, last_seq + 1)
+    mark = tail_object(objects, epoch, Changes(tail.first, [], [], end=end))
+    with alarm_path():
+        is_own = create_or_match(objects, objects.tail_key(tail), mark)
+    return is_own or read_tail(objects, tail).end is not None
 
 
 def require_new(objects: Layout) -> None:
@@ -42,28 +58,52 @@ def require_new(objects: Layout) -> None:
 
 
 def confirm(account: Account, *, thorough: bool = False, afresh: bool = False) -> None:
-    """Raise `Fenced` unless this store owns the objects. `thorough` also checks their history."""
-    # Every pass calls this, so in the usual case it reads only two objects.
+    """Raise `Fenced` unless this store owns the objects. `thorough` also lists their history."""
+    # Every pass calls this, so in the usual case it reads only two or three objects.
     known = account.meta()
-    was_fenced = "fenced" in known
+    was_fenced = "fenced" in known and "role" not in known
     if not known["epoch"]:
         _claim_first(account, known["store_id"])
         known = account.meta()
-    if known["epoch"]:
-        _check_own(account, known, afresh)
-        if _exists(account.objects, known["epoch"] + 1):
+    if epoch := known["epoch"]:
+        following = Tail(epoch, known["watermark"] + 1)
+        if _check_own(account, known, afresh) < formats.VERSION:
+            _check_history(account, following)
+            _leave_old_format(account, known)
+            return confirm(account)
+        if _exists(account.objects, epoch + 1):
             fence(account, SUPERSEDED)
         if thorough or was_fenced:
-            _check_history(account, known["epoch"], known["watermark"])
+            _check_history(account, following)
+        elif account.last_seq() < following.first:  # Otherwise the upload finds what is there.
+            _check_tail(account, following)
     if was_fenced:
         # No other owner was found this time, so the store had been pointed at the wrong objects.
         account.note(fenced=None)
         log.warning("account %s: no longer fenced", account.objects.account)
+    return None
+
+
+def require_own(account: Account, found: Changes) -> None:
+    """Fence the store unless these changes, which lie past its watermark, are from its outbox."""
+    if found.end:
+        if found.end.by == "restore":
+            fence(account, SUPERSEDED)
+        if "role" not in account.meta() or account.last_seq() != found.last:
+            fence(account, HANDED_OVER)
+    if found.last > account.last_seq():
+        fence(account, DIVERGED)
+    for at in range(0, len(found.lines), 100):
+        events = account.reservoir.events(after=found.first + at - 1, limit=100)
+        pairs = zip(found.lines[at : at + 100], events, strict=False)
+        if any(line not in (CHUNK_LINE, event.body) for line, event in pairs):
+            fence(account, DIVERGED)
 
 
 def fence(account: Account, why: str) -> NoReturn:
-    if account.meta().get("fenced") != why:
-        account.note(fenced=why)
+    known = account.meta()
+    if known.get("fenced") != why or "role" in known:
+        account.note(fenced=why, role=None)  # A hand-over that was under way cannot finish now.
         log.error("account %s: %s", account.objects.account, why)
     raise Fenced(why)
 
@@ -72,7 +112,7 @@ def _claim_first(account: Account, store_id: str) -> None:
     objects = account.objects
     objects.store.prepare()
     # Epoch 1 may be this store's own, if it crashed between claiming and recording it.
-    if objects.is_used() and _owner(objects, 1) != store_id:
+    if objects.is_used() and _claim_of(objects, 1).get("store_id") != store_id:
         fence(account, ALREADY_USED)
     account.may_be_lost = False
     if account.last_seq():
@@ -81,12 +121,12 @@ def _claim_first(account: Account, store_id: str) -> None:
         account.note(epoch=1)
 
 
-def _check_own(account: Account, known: dict[str, Any], afresh: bool) -> None:
+def _check_own(account: Account, known: dict[str, Any], afresh: bool) -> int:
+    """Check this store's claim to its epoch, and give the version in which that was written."""
     objects, epoch = account.objects, known["epoch"]
-    owner = _owner(objects, epoch)
-    if owner == known["store_id"]:
-        return
-    if owner is not None:
+    if found := _claim_of(objects, epoch):
+        if found["store_id"] == known["store_id"]:
+            return int(found["version"])
         fence(account, "these objects belong to another store of the same account")
     key = objects.epoch_key(epoch)
     # Carrying on in the wrong bucket would split the history between two.
@@ -100,45 +140,47 @@ def _check_own(account: Account, known: dict[str, Any], afresh: bool) -> None:
         objects, key, epoch_object(objects, epoch, known["store_id"], known["base_seq"])
     )
     log.warning("account %s: wrote %s again, as it was missing or damaged", objects.account, key)
+    return formats.VERSION
 
 
-def _check_history(account: Account, epoch: int, watermark: int) -> None:
-    """Fence a database that is an old copy: it owns the epoch, but lacks its latest changes."""
-    objects = account.objects
-    snapshots = objects.snapshots()
-    later = objects.tails(after=Tail(epoch, watermark + 1, 0))
-    if any(its_epoch > epoch for its_epoch, _, _ in (*snapshots, *later)):
+def _leave_old_format(account: Account, known: dict[str, Any]) -> None:
+    """Go on in a new epoch. An older release refuses that, but would overlook newer tail names."""
+    epoch, base_seq = known["epoch"] + 1, known["watermark"]
+    if not claim(account.objects, epoch, known["store_id"], base_seq):
         fence(account, SUPERSEDED)
-    if any(found.epoch == epoch and found.seq_high > watermark for found in snapshots):
-        fence(account, DIVERGED)
-    if not all(_is_unacknowledged_upload(account, tail) for tail in later):
-        fence(account, DIVERGED)
+    account.note(epoch=epoch, base_seq=base_seq, link=None)
 
 
-def _is_unacknowledged_upload(account: Account, tail: Tail) -> bool:
-    if tail.last > account.last_seq():
-        return False
+def _check_history(account: Account, following: Tail) -> None:
+    """Fence a database that is an old copy: it owns the epoch, but lacks its latest changes."""
+    snapshots, later = account.objects.snapshots(), account.objects.tails(following)
+    if any(epoch > following.epoch for epoch, _, _ in (*snapshots, *later)):
+        fence(account, SUPERSEDED)
+    if any(one.epoch == following.epoch and one.seq_high >= following.first for one in snapshots):
+        fence(account, DIVERGED)
+    for tail in later:
+        if tail.reaches > max(account.last_seq(), following.first):
+            fence(account, DIVERGED)
+        _check_tail(account, tail)
+
+
+def _check_tail(account: Account, tail: Tail) -> None:
     try:
-        lines = read_tail(account.objects, tail)
+        found = read_tail(account.objects, tail)
     except ObjectDamaged:
-        return True  # A damaged object proves nothing, and the mirror will upload its range again.
-    for at in range(0, len(lines), 100):
-        events = account.reservoir.events(after=tail.first + at - 1, limit=100)
-        pairs = zip(lines[at : at + 100], events, strict=False)
-        if any(line not in (CHUNK_LINE, event.body) for line, event in pairs):
-            return False
-    return True
+        return  # A missing or damaged object proves nothing, and the mirror will write it again.
+    require_own(account, found)
 
 
 def _epochs_in_use(objects: Layout) -> set[int]:
     return {*objects.epochs(), *(epoch for epoch, _, _ in (*objects.snapshots(), *objects.tails()))}
 
 
-def _owner(objects: Layout, epoch: int) -> str | None:
+def _claim_of(objects: Layout, epoch: int) -> dict[str, Any]:
     try:
-        return str(read_epoch(objects, epoch)["store_id"])
+        return read_epoch(objects, epoch)
     except ObjectDamaged:
-        return None
+        return {}
 
 
 def _exists(objects: Layout, epoch: int) -> bool:

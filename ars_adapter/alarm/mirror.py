@@ -4,6 +4,7 @@ klappy://canon/constraints/ars-bounded-storage#P4
 """
 
 from collections.abc import Callable
+from typing import Any
 
 from ars_adapter.alarm import epochs
 from ars_adapter.alarm.uploads import create_or_match, create_or_replace
@@ -12,10 +13,11 @@ from ars_adapter.db.account import Account
 from ars_adapter.db.changes import CHUNK_LINE
 from ars_adapter.model.errors import ObjectDamaged
 from ars_adapter.model.progress import Progress
-from ars_adapter.objects.formats import read_tail, sha256, tail_object
+from ars_adapter.objects.formats import sha256
 from ars_adapter.objects.layout import Tail
 from ars_adapter.objects.parallel import in_parallel
-from reservoir import StorageFailed
+from ars_adapter.objects.tails import Changes, Commit, read_tail, tail_object
+from reservoir import Event, StorageFailed
 
 _BATCH_EVENTS = 5_000
 _BATCH_BYTES = 4 * 1024 * 1024
@@ -29,47 +31,55 @@ class Mirror:
         self._uploaded: set[str] = set()
 
     def catch_up(self, through_seq: int, progress: Progress) -> None:
+        """Mirror up to the end of a commit. A tail object ends there, as a snapshot needs."""
         known = self._account.meta()
-        start = watermark = known["watermark"]
+        start = known["watermark"]
 
         def report() -> None:
-            progress("mirror", min(watermark, through_seq) - start, through_seq - start)
+            progress("mirror", min(known["watermark"], through_seq) - start, through_seq - start)
 
-        while watermark < through_seq:
-            watermark = self._mirror_batch(known["epoch"], watermark, report)
+        while known["watermark"] < through_seq:
+            self._mirror_batch(known, through_seq, report)
+            known = self._account.meta()
             report()
 
-    def _mirror_batch(self, epoch: int, watermark: int, report: Callable[[], None]) -> int:
-        reservoir = self._account.reservoir
-        # The alarm's lock keeps other consumers out. A lease would only add a wait after a crash.
-        events = reservoir.claim(_BATCH_EVENTS, lease_seconds=0, max_bytes=_BATCH_BYTES)
-        tail = Tail(epoch, watermark + 1, watermark + len(events))
-        if not events or (events[0].seq, events[-1].seq) != (tail.first, tail.last):
-            raise StorageFailed("storage_corrupt", f"the outbox has a gap after seq {watermark}")
-        lines = [event.body for event in events]
-        bodies = self._take_bodies(tail, lines)
+    def _mirror_batch(
+        self, known: dict[str, Any], through_seq: int, report: Callable[[], None]
+    ) -> None:
+        first = known["watermark"] + 1
+        events = self._claim(first, min(_BATCH_EVENTS, through_seq - first + 1), _BATCH_BYTES)
+        changes = Changes(first, [one.body for one in events], _commits(events), known.get("link"))
+        bodies = self._take_bodies(changes)
         # Bodies go first, so that a restore never sees a change whose body is missing.
         for _ in in_parallel(self._upload_body, bodies, width=_UPLOADS_AT_ONCE):
             report()
-        self._upload_tail(tail, lines)
-        with reservoir.transaction(draining=True) as tx:
+        stored = self._upload_tail(known["epoch"], changes)
+        if stored.last != changes.last:
+            events = self._claim(first, len(stored.lines), None)[: len(stored.lines)]
+        with self._account.reservoir.transaction(draining=True) as tx:
             tx.ack(events)
-            tx.execute("DELETE FROM staged_bodies WHERE first_seq <= ?", (tail.last,))
-            schema_meta.write(tx, watermark=tail.last)
+            tx.execute("DELETE FROM staged_bodies WHERE first_seq <= ?", (stored.last,))
+            schema_meta.write(tx, watermark=stored.last, link=stored.link)
         self._uploaded.clear()
-        return tail.last
 
-    def _take_bodies(self, tail: Tail, lines: list[bytes]) -> list[tuple[str, bytes]]:
+    def _claim(self, first: int, limit: int, max_bytes: int | None) -> list[Event]:
+        # The alarm's lock keeps other consumers out. A lease would only add a wait after a crash.
+        events = self._account.reservoir.claim(limit, lease_seconds=0, max_bytes=max_bytes)
+        if not events or (events[0].seq, events[-1].seq) != (first, first + len(events) - 1):
+            raise StorageFailed("storage_corrupt", f"the outbox has a gap after seq {first - 1}")
+        return events
+
+    def _take_bodies(self, changes: Changes) -> list[tuple[str, bytes]]:
         """Join each body's chunks, and leave placeholders among the lines."""
         with self._account.reservoir.read() as db:
             sql = "SELECT sha256, first_seq, chunks FROM staged_bodies WHERE first_seq <= ?"
-            staged = db.execute(sql, (tail.last,)).fetchall()
+            staged = db.execute(sql, (changes.last,)).fetchall()
         bodies = []
         for digest, first_seq, chunks in staged:
-            place = slice(first_seq - tail.first, first_seq - tail.first + chunks)
+            place = slice(first_seq - changes.first, first_seq - changes.first + chunks)
             if digest not in self._uploaded:
-                bodies.append((digest, b"".join(lines[place])))
-            lines[place] = [CHUNK_LINE] * chunks
+                bodies.append((digest, b"".join(changes.lines[place])))
+            changes.lines[place] = [CHUNK_LINE] * chunks
         return bodies
 
     def _upload_body(self, staged: tuple[str, bytes]) -> None:
@@ -79,14 +89,24 @@ class Mirror:
         create_or_replace(self._account.objects, self._account.objects.blob_key(digest), body)
         self._uploaded.add(digest)
 
-    def _upload_tail(self, tail: Tail, lines: list[bytes]) -> None:
-        objects = self._account.objects
-        key, data = objects.tail_key(tail), tail_object(objects, tail, lines)
+    def _upload_tail(self, epoch: int, changes: Changes) -> Changes:
+        """Give what the object holds. An earlier attempt, with fewer changes, may have landed."""
+        objects, tail = self._account.objects, Tail(epoch, changes.first)
+        key, data = objects.tail_key(tail), tail_object(objects, epoch, changes)
         if create_or_match(objects, key, data):
-            return
+            return changes
         try:
-            # An earlier release may have written the same changes under another header.
-            if read_tail(objects, tail) != lines:
-                epochs.fence(self._account, epochs.DIVERGED)
+            found = read_tail(objects, tail)
         except ObjectDamaged:
+            # It cannot say whose it was, but whatever came after it can.
+            epochs.confirm(self._account, thorough=True)
             create_or_replace(objects, key, data)
+            return changes
+        epochs.require_own(self._account, found)
+        return found
+
+
+def _commits(events: list[Event]) -> list[Commit]:
+    """An event's id begins with that of its commit."""
+    ends = {event.id.partition("-")[0]: event for event in events}
+    return [Commit(event.seq, round(event.accepted_at * 1000)) for event in ends.values()]

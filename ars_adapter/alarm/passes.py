@@ -15,13 +15,15 @@ from ars_adapter.alarm.mirror import Mirror
 from ars_adapter.db.account import Account
 from ars_adapter.db.snapshot_index import overdue_seconds
 from ars_adapter.model.enforcers import alarm_path
-from ars_adapter.model.errors import local_files
+from ars_adapter.model.errors import Fenced, local_files
 from ars_adapter.model.progress import Progress
+from ars_adapter.objects.tails import End
 from reservoir import Clock, ReservoirError, StorageFailed
 
 log = logging.getLogger(__name__)
 
 _NOTE_SUCCESS_EVERY_MS = 60_000
+_LONGEST_ABSENCE_MS = 3_600_000
 _FAILURES_BEFORE_A_PAUSE = 3
 _LONGEST_PAUSE_SECONDS = 3600
 
@@ -66,7 +68,7 @@ class Alarm:
     def __init__(self, account: Account) -> None:
         self._account = account
         self._mirror = Mirror(account)
-        self._history_checked = False
+        self._confirmed_at_ms: int | None = None
         self._snapshots = _Backoff("snapshot", account.clock)
         self._collections = _Backoff("collection", account.clock)
         self.succeeded_at_ms: int | None = None
@@ -83,21 +85,24 @@ class Alarm:
         with self._exclusively():
             account.records.forget()
             before = account.meta()
+            if full and before.get("role") == "copy":
+                raise Fenced(epochs.COPY)
             if full:  # Record the request first, so that a later pass does it if this one fails.
                 account.note(snapshot_wanted=1)
-            self._catch_up(account.last_seq(), progress, afresh=afresh)
-            with _deferred(failures):
-                resumed = expiry.resume_if_admitting(account)
-                forgot = rotation.forget_old_keys(account)
-                rotated = rotation.rotate(account, progress)
-                if resumed or forgot or rotated:
-                    self._mirror.catch_up(account.last_seq(), progress)
-            with _deferred(failures):
-                took_snapshot = self._snapshot_if_due(progress, at_once=full)
-            with _deferred(failures):
-                collected = self._collections.attempt(
-                    lambda: collection.collect(account, progress), at_once=full
-                )
+            self._catch_up(progress, afresh=afresh)
+            if "role" not in before:  # A copy, or a store that has handed over, keeps nothing up.
+                with _deferred(failures):
+                    rotated = self._rotate(progress)
+                with _deferred(failures):
+                    took_snapshot = self._snapshot_if_due(progress, at_once=full)
+                with _deferred(failures):
+                    collected = self._collections.attempt(
+                        lambda: collection.collect(account, progress), at_once=full
+                    )
+            elif full and before["epoch"]:  # A fault in the objects may be holding up the restore.
+                epochs.confirm(account, thorough=True)
+                snapshots.take(account, self._mirror, progress)
+                took_snapshot = True
             if failures:
                 raise failures[0]
             after = account.meta()
@@ -114,18 +119,62 @@ class Alarm:
         """The first step of a pass alone. It waits neither for the objects nor for another pass."""
         if "fenced" in self._account.meta():
             return 0
-        expiry.watch_admission(self._account)
-        return expiry.expire(self._account)
+        try:
+            expiry.watch_admission(self._account)
+            return expiry.expire(self._account)
+        except Fenced:  # It happened just now, and whoever fenced the store has reported it.
+            return 0
 
     def mirror(self, progress: Progress) -> None:
         """Mirror what is pending, without the other steps of a pass."""
         with self._exclusively():
-            self._catch_up(self._account.last_seq(), progress, afresh=False)
+            self._catch_up(progress)
 
-    def _catch_up(self, seq: int, progress: Progress, *, afresh: bool) -> None:
-        epochs.confirm(self._account, thorough=not self._history_checked, afresh=afresh)
-        self._history_checked = True
+    def hand_over(self, progress: Progress) -> int:
+        """Stop taking writes, mirror the rest and mark the end. Returns the last change's seq."""
+        account = self._account
+        with self._exclusively():
+            known = account.meta()
+            if known.get("role") == "copy":
+                raise Fenced(epochs.COPY)
+            if "role" not in known:
+                # Writes stop only once the bucket is known to work, and little is left to send.
+                self._catch_up(progress)
+                since_ms = known.get("refused_since_ms", account.now_ms())
+                account.note(fenced=epochs.HANDED_OVER, role="leaving", refused_since_ms=since_ms)
+            self._catch_up(progress)
+        return account.last_seq()
+
+    def _catch_up(self, progress: Progress, *, afresh: bool = False) -> None:
+        account = self._account
+        role, seq = account.meta().get("role"), account.last_seq()
+        if role in ("copy", "left"):
+            return
+        now_ms = account.now_ms()
+        epochs.confirm(account, thorough=self._has_been_away(now_ms), afresh=afresh)
         self._mirror.catch_up(seq, progress)
+        self._confirmed_at_ms = now_ms
+        if role == "leaving":  # So any pass finishes a hand-over that was interrupted.
+            known = account.meta()
+            end = End("owner", known.get("refused_since_ms", now_ms))
+            if known["epoch"] and not epochs.mark_end(account.objects, known["epoch"], seq, end):
+                epochs.fence(account, epochs.DIVERGED)
+            account.note(role="left")
+
+    def _has_been_away(self, now_ms: int) -> bool:
+        """Whether another copy could have written the next tail object, and collected it since."""
+        grace_ms = self._account.settings.collection_grace_seconds * 1000
+        at_ms = self._confirmed_at_ms
+        return at_ms is None or abs(now_ms - at_ms) > min(grace_ms / 2, _LONGEST_ABSENCE_MS)
+
+    def _rotate(self, progress: Progress) -> int:
+        account = self._account
+        resumed = expiry.resume_if_admitting(account)
+        forgot = rotation.forget_old_keys(account)
+        rotated = rotation.rotate(account, progress)
+        if resumed or forgot or rotated:
+            self._mirror.catch_up(account.last_seq(), progress)
+        return rotated
 
     def _snapshot_if_due(self, progress: Progress, *, at_once: bool) -> bool:
         account = self._account

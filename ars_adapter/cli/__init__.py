@@ -4,7 +4,14 @@ from typing import NoReturn
 
 import click
 
-from ars_adapter.cli.account_commands import board_export, import_legacy, restore, snapshot, verify
+from ars_adapter.cli.account_commands import board_export, import_legacy, snapshot
+from ars_adapter.cli.recovery_commands import (
+    accounts,
+    export_unmirrored,
+    hand_over,
+    restore,
+    verify,
+)
 from ars_adapter.cli.settings import MCP_SECTIONS, SERVE_SECTIONS, ArsCliSettings, ArsCommand
 from reservoir.cli.kit.exits import run_and_exit
 from reservoir.cli.kit.flags import CONTEXT_SETTINGS
@@ -32,7 +39,18 @@ def mcp(settings: ArsCliSettings) -> None:
 
 @click.group(
     "ars",
-    commands=[serve, mcp, restore, verify, snapshot, import_legacy, board_export],
+    commands=[
+        serve,
+        mcp,
+        accounts,
+        hand_over,
+        restore,
+        verify,
+        snapshot,
+        export_unmirrored,
+        import_legacy,
+        board_export,
+    ],
     context_settings=CONTEXT_SETTINGS,
 )
 @click.version_option(package_name="ingress-reservoir")

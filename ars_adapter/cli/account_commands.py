@@ -5,45 +5,13 @@ from typing import IO
 import click
 
 from ars_adapter import legacy
+from ars_adapter.cli.common import list_rows, open_existing, say
 from ars_adapter.cli.settings import ACCOUNT_SECTIONS, ALARM_SECTIONS, ArsCliSettings, ArsCommand
 from ars_adapter.objects.layout import Layout
-from ars_adapter.recovery import restoring
-from ars_adapter.server.settings import database_path
-from ars_adapter.store import ArsStore
 from reservoir import InvalidRequest, ReservoirError
 from reservoir.cli.kit.exits import CommandFailed
 from reservoir.cli.kit.progress import shown_progress
 from reservoir.cli.kit.terminal import printable
-
-
-@click.command(cls=ArsCommand, sections=ACCOUNT_SECTIONS)
-def restore(settings: ArsCliSettings) -> None:
-    """Build an account's database from its objects alone.
-
-    It never overwrites a database. A store of the account that is still running elsewhere takes
-    no more writes after its next alarm.
-    """
-    account, objects = settings.account, settings.objects
-    path = database_path(settings.data, account)
-    with shown_progress() as progress:
-        report = restoring.restore(path, account=account, objects=objects, progress=progress)
-    _say(f"Restored {path} through change {report.last_seq:,}, as epoch {report.epoch}.")
-    _list_rows(report.rows)
-    faults = report.warnings + [f"object {key} is missing" for key in report.missing_objects]
-    _fail_on(faults, "the store is restored and can be served, but its objects have faults")
-
-
-@click.command(cls=ArsCommand, sections=ACCOUNT_SECTIONS)
-def verify(settings: ArsCliSettings) -> None:
-    """Check every object, and compare a trial restore with the database."""
-    with _open_existing(settings) as store, shown_progress() as progress:
-        report = store.verify(progress=progress)
-    _fail_on(report.problems, "verify found faults")
-    _say(
-        f"Checked {report.objects_checked:,} objects. "
-        f"A restore matches the database through change {report.last_seq:,}."
-    )
-    _list_rows(report.rows)
 
 
 @click.command(cls=ArsCommand, sections=ACCOUNT_SECTIONS + ALARM_SECTIONS)
@@ -54,7 +22,7 @@ def snapshot(settings: ArsCliSettings, afresh: bool) -> None:
     It runs a whole alarm, so give it the server's settings.
     """
     account = settings.account
-    with _open_existing(settings) as store, shown_progress() as progress:
+    with open_existing(settings, settings.account) as store, shown_progress() as progress:
         # With a mistyped --objects, changes would count as mirrored and never reach the mirror.
         if not afresh and store.status().epoch and not Layout(settings.objects, account).is_used():
             raise CommandFailed(
@@ -62,7 +30,7 @@ def snapshot(settings: ArsCliSettings, afresh: bool) -> None:
                 "Check --objects. If they are lost for good, add --afresh."
             )
         taken = store.alarm(full=True, afresh=afresh, progress=progress).took_snapshot
-    _say("Took a full snapshot." if taken else "The account has had no writes.")
+    say("Took a full snapshot." if taken else "The account has had no writes.")
 
 
 @click.command(cls=ArsCommand, sections=ACCOUNT_SECTIONS + ALARM_SECTIONS)
@@ -89,51 +57,24 @@ def import_legacy(settings: ArsCliSettings, file: IO[bytes]) -> None:
         except ReservoirError as error:
             why = CommandFailed.of(error)
             raise CommandFailed(f"imported, but not yet mirrored: {why}", why.exit_code) from None
-    _say(f"Mirrored. The source is kept as {report.source_key}.")
+    say(f"Mirrored. The source is kept as {report.source_key}.")
 
 
 @click.command(cls=ArsCommand, sections=ACCOUNT_SECTIONS)
 def board_export(settings: ArsCliSettings) -> None:
     """Print the board as Markdown."""
-    with _open_existing(settings) as store:
+    with open_existing(settings, settings.account) as store:
         markdown: str = store.board.export()["markdown"]
     click.echo(markdown.encode(), nl=False)
 
 
-def _open_existing(settings: ArsCliSettings) -> ArsStore:
-    path = database_path(settings.data, settings.account)
-    if not path.exists():
-        raise CommandFailed(
-            f"there is no database {path}. "
-            "Check --data and --account, or get it back with `ars restore`."
-        )
-    return settings.for_server().open(settings.account, create=False)
-
-
 def _describe(report: legacy.ImportReport, state: legacy.LegacyState) -> None:
     if report.repeated:
-        _say("This value was imported before; nothing has changed.")
+        say("This value was imported before; nothing has changed.")
         return
-    _say(f"Imported {sum(report.rows.values()):,} records.")
-    _list_rows(report.rows)
+    say(f"Imported {sum(report.rows.values()):,} records.")
+    list_rows(report.rows)
     if report.expired_leases:
-        _say(f"Duplicate active leases, expired and logged: {len(report.expired_leases):,}.")
+        say(f"Duplicate active leases, expired and logged: {len(report.expired_leases):,}.")
     for warning in state.warnings:
         click.echo(f"Warning: {printable(warning)}", err=True)
-
-
-def _list_rows(rows: dict[str, int]) -> None:
-    for table, count in rows.items():
-        if count:
-            _say(f"{count:>12,}  {table}")
-
-
-def _fail_on(faults: list[str], verdict: str) -> None:
-    for fault in faults:
-        _say(fault)
-    if faults:
-        raise CommandFailed(f"{verdict}: {len(faults):,}")
-
-
-def _say(line: str) -> None:
-    click.echo(printable(line))

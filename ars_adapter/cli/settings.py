@@ -39,6 +39,20 @@ class AccountSection(Section):
     account = Setting(replace(NAME, read=check_account), "The account.", required=True)
 
 
+class AnyAccountSection(Section):
+    """For a command that also takes --all."""
+
+    account = replace(AccountSection.declared()["account"], required=False)
+
+
+class ObjectsSection(Section):
+    objects = LocationSection.declared()["objects"]
+
+
+class AnyDataSection(ObjectsSection):
+    data = Setting(_FOLDER, "The folder of the databases. Without it, only objects are checked.")
+
+
 class ArsListenSection(Section):
     title = "Listening"
 

@@ -24,6 +24,8 @@ def recorded(db: Queryable) -> dict[SnapshotId, str]:
 def overdue_seconds(db: Reader, now_ms: int, interval_seconds: float) -> float | None:
     """For how long a snapshot has been due, or None. An account that is unchanged needs none."""
     known, newest = schema_meta.read(db), max(recorded(db), default=None)
+    if "role" in known:  # A copy, or a store that has handed over, takes none.
+        return None
     if newest is None:
         return 0.0 if db.last_seq or known["epoch"] else None
     if newest.epoch != known["epoch"] or "snapshot_wanted" in known:

@@ -50,7 +50,10 @@ class Fenced(ReservoirError):
 
     def __init__(self, detail: str) -> None:
         super().__init__("conflict", detail)
-        self.action = "Use the other store, or move this database aside and run `ars restore`."
+        self.action = (
+            "Use the store that owns the account. `ars export-unmirrored` saves what only this one "
+            "has; then move its database aside, and run `ars restore` if it is to be the owner."
+        )
 
 
 class FormatTooNew(ReservoirError):

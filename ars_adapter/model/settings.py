@@ -8,12 +8,12 @@ from reservoir import InvalidRequest
 DAY_SECONDS = 86_400
 
 # Lower case only: two accounts must not share a file on a filesystem that ignores case.
-_ACCOUNT = re.compile(r"[a-z0-9][a-z0-9_-]{0,62}")
+ACCOUNT_NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,62}")
 
 
 def check_account(account: object) -> str:
     """Return a name that is safe as a file name and as a part of an object key."""
-    if not isinstance(account, str) or not _ACCOUNT.fullmatch(account):
+    if not isinstance(account, str) or not ACCOUNT_NAME.fullmatch(account):
         raise InvalidRequest(
             "account must be 1 to 63 lower-case letters, digits, '-' or '_', "
             "and start with a letter or a digit"

@@ -15,9 +15,9 @@ from ars_adapter.model.enforcers import Digest
 from ars_adapter.model.errors import FormatTooNew, ObjectDamaged
 from ars_adapter.model.migrations import schema_version
 from ars_adapter.model.tables import Row
-from ars_adapter.objects.layout import MANIFEST, Layout, SnapshotId, Tail
+from ars_adapter.objects.layout import MANIFEST, Layout, SnapshotId
 
-VERSION = 1
+VERSION = 2
 
 Document = dict[str, Any]
 
@@ -59,38 +59,16 @@ def check_object(objects: Layout, key: str, expected_sha256: str) -> None:
 
 
 def epoch_object(objects: Layout, epoch: int, store_id: str, base_seq: int) -> bytes:
-    return _seal(objects, kind="epoch", epoch=epoch, store_id=store_id, base_seq=base_seq)
+    return seal(objects, kind="epoch", epoch=epoch, store_id=store_id, base_seq=base_seq)
 
 
 def read_epoch(objects: Layout, epoch: int) -> Document:
     key = objects.epoch_key(epoch)
-    return _unseal(objects, key, objects.get(key), kind="epoch", epoch=epoch)
-
-
-def tail_object(objects: Layout, tail: Tail, changes: list[bytes]) -> bytes:
-    lines = b"\n".join(changes) + b"\n"
-    header = _seal(
-        objects,
-        kind="changes",
-        schema_version=schema_version(),
-        lines_sha256=sha256(lines),
-        **tail._asdict(),
-    )
-    return header + lines
-
-
-def read_tail(objects: Layout, tail: Tail) -> list[bytes]:
-    """One change for each seq of the tail."""
-    key = objects.tail_key(tail)
-    header, _, lines = objects.get(key).partition(b"\n")
-    document = _unseal(objects, key, header + b"\n", kind="changes", **tail._asdict())
-    if sha256(lines) != document["lines_sha256"]:
-        raise ObjectDamaged(key)
-    return lines.split(b"\n")[:-1]
+    return unseal(objects, key, objects.get(key), kind="epoch", epoch=epoch)
 
 
 def manifest_object(objects: Layout, snapshot: SnapshotId, tables: dict[str, Digest]) -> bytes:
-    return _seal(
+    return seal(
         objects,
         kind="full",
         schema_version=schema_version(),
@@ -103,7 +81,7 @@ def manifest_object(objects: Layout, snapshot: SnapshotId, tables: dict[str, Dig
 def read_manifest(objects: Layout, snapshot: SnapshotId) -> Manifest:
     key = objects.snapshot_key(snapshot, MANIFEST)
     data = objects.get(key)
-    document = _unseal(objects, key, data, kind="full", **snapshot._asdict())
+    document = unseal(objects, key, data, kind="full", **snapshot._asdict())
     counts, hashes = document["counts"], document["hashes"]
     tables = {name: Digest(count, hashes[name]) for name, count in counts.items()}
     return Manifest(snapshot, tables, sha256(data))
@@ -116,7 +94,7 @@ def read_segment(objects: Layout, key: str, expected_sha256: str, version: int) 
     return decode_rows(b"".join(stream_verified(objects, key, expected_sha256)))
 
 
-def _seal(objects: Layout, **fields: Any) -> bytes:
+def seal(objects: Layout, **fields: Any) -> bytes:
     return _sealed({"version": VERSION, "account": objects.account, **fields})
 
 
@@ -127,7 +105,7 @@ def _sealed(document: Document) -> bytes:
     return canonical({**document, "sha256": sha256(canonical(document))}) + b"\n"
 
 
-def _unseal(objects: Layout, key: str, data: bytes, **expected: Any) -> Document:
+def unseal(objects: Layout, key: str, data: bytes, **expected: Any) -> Document:
     try:
         document = _JSON.decode(data)
     except (msgspec.DecodeError, UnicodeError):

@@ -4,22 +4,31 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ars_adapter.model.settings import ACCOUNT_NAME
 from ars_adapter.model.tables import LOG_ENTRIES, Table
 from ars_adapter.objects.interface import ObjectStore
 
 MANIFEST = "manifest.json"
 
 _EPOCH = re.compile(r"/(\d{10})")
-_TAIL = re.compile(r"/(\d{10})/(\d{20})-(\d{20})\.jsonl")
+_TAIL = re.compile(r"/(\d{10})/(\d{20})(?:-(\d{20}))?\.jsonl")
 _SNAPSHOT = re.compile(r"/(\d{10})-(\d{20})-(\d{15})/([\w.]+)")
 
 
 class Tail(NamedTuple):
-    """Names a tail object, which holds the changes from seq `first` to `last`, both included."""
+    """Names a tail object by the seq of its first change.
+
+    Two stores that carry on from the same change thus want the same name, and only one gets it.
+    """
 
     epoch: int
     first: int
-    last: int
+    last: int = 0  # Only version 1 put this in the name.
+
+    @property
+    def reaches(self) -> int:
+        """How far the object goes at least, to judge by its name."""
+        return self.last or self.first
 
 
 class SnapshotId(NamedTuple):
@@ -45,7 +54,8 @@ class Layout:
         return f"epochs/{self.account}/{epoch:010d}"
 
     def tail_key(self, tail: Tail) -> str:
-        return f"changes/{self.account}/{tail.epoch:010d}/{tail.first:020d}-{tail.last:020d}.jsonl"
+        last = f"-{tail.last:020d}" if tail.last else ""
+        return f"changes/{self.account}/{tail.epoch:010d}/{tail.first:020d}{last}.jsonl"
 
     def segment_prefix(self, table: Table) -> str:
         return f"{'log' if table is LOG_ENTRIES else table.name}/{self.account}/segments/"
@@ -62,8 +72,10 @@ class Layout:
     def epochs(self) -> list[int]:
         return sorted(int(epoch) for (epoch,) in self._matches("epochs", _EPOCH))
 
-    def tails(self, after: Tail | None = None) -> list[Tail]:
-        found = self._matches("changes", _TAIL, self.tail_key(after) if after else "")
+    def tails(self, start: Tail | None = None) -> list[Tail]:
+        """All the tail objects, or those that begin where `start` does or later."""
+        after = self.tail_key(start).removesuffix(".jsonl") if start else ""
+        found = self._matches("changes", _TAIL, after)
         return sorted(Tail(*map(int, numbers)) for numbers in found)
 
     def snapshots(self) -> dict[SnapshotId, set[str]]:
@@ -85,4 +97,10 @@ class Layout:
     def _matches(self, kind: str, name: re.Pattern[str], after: str = "") -> list[tuple[str, ...]]:
         prefix = f"{kind}/{self.account}"
         keys = self.store.keys(f"{prefix}/", after)
-        return [match.groups() for key in keys if (match := name.fullmatch(key, len(prefix)))]
+        return [match.groups("0") for key in keys if (match := name.fullmatch(key, len(prefix)))]
+
+
+def accounts_in(store: ObjectStore) -> list[str]:
+    """The accounts that have objects. Snapshots count too, in case an epoch's object is lost."""
+    names = {key.split("/")[1] for kind in ("epochs/", "snapshots/") for key in store.keys(kind)}
+    return sorted(filter(ACCOUNT_NAME.fullmatch, names))

@@ -4,106 +4,131 @@ klappy://canon/constraints/ars-bounded-storage#P5
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
 from ars_adapter.model.errors import ObjectDamaged, ObjectMissing
-from ars_adapter.objects.formats import Manifest, read_epoch, read_manifest
-from ars_adapter.objects.layout import MANIFEST, Layout, SnapshotId, Tail
+from ars_adapter.objects.formats import read_epoch
+from ars_adapter.objects.layout import Layout, SnapshotId, Tail
+from ars_adapter.objects.parallel import in_parallel
+from ars_adapter.objects.tails import Changes, Commit, End, read_tail
 from reservoir import ReservoirError
 
-
-class Step(NamedTuple):
-    """The part of a tail object to replay. Objects overlap after a crash."""
-
-    tail: Tail
-    first: int
-    last: int
+_FORKED = (
+    "does not carry on from the changes before it: two copies of the database wrote to the account"
+)
 
 
-class Plan(NamedTuple):
-    manifest: Manifest | None  # None if the changes are replayed from an empty store
-    steps: list[Step]
+class Summary(NamedTuple):
     epoch: int
-    last_seq: int
-    warnings: list[str]
+    last: Commit | None  # the newest change that can be read
+    handed_over: bool
 
 
 class History:
-    """One listing of an account's objects, seen only as far as `until_seq` if that is given."""
+    """One listing of an account's objects."""
 
-    def __init__(self, objects: Layout, until_seq: int | None = None) -> None:
-        self._objects = objects
-        self._until_seq = until_seq
+    def __init__(self, objects: Layout) -> None:
+        self.objects = objects
         self._base_seq = cache(lambda epoch: int(read_epoch(objects, epoch)["base_seq"]))
         # List the tail objects last: a snapshot is written after those that lead up to it.
-        epochs, self._snapshots, self.tails = objects.epochs(), objects.snapshots(), objects.tails()
-        epochs += [epoch for epoch, _, _ in (*self._snapshots, *self.tails)]
+        epochs, self.snapshots, self.tails = objects.epochs(), objects.snapshots(), objects.tails()
+        epochs += [epoch for epoch, _, _ in (*self.snapshots, *self.tails)]
         if not epochs:
             raise ReservoirError("not_found", f"there are no objects of account {objects.account}")
-        self._newest_epoch = max(epochs)
+        self.newest_epoch = max(epochs)
 
-    def plan(self) -> Plan:
-        manifest, passed_over = self._newest_manifest()
-        damaged = [error for error in passed_over.values() if type(error) is ObjectDamaged]
-        if damaged and manifest is None:
-            raise damaged[0]
-        epoch, seq = manifest.snapshot[:2] if manifest else (1, 0)
-        steps = []
-        # Even an unfinished snapshot proves that the history went as far as it does.
-        at_least = max((snapshot.seq_high for snapshot in passed_over), default=0)
-        for step in self.trace(epoch, seq, at_least):
-            if isinstance(step, ObjectMissing):
-                for snapshot, error in passed_over.items():
-                    if snapshot.seq_high > seq:
-                        step.concerning(f"{error.detail}, and the tail cannot stand in for it")
-                raise step
-            steps.append(step)
-            seq = step.last
-        warnings = [f"{error.detail}; an older snapshot was used" for error in damaged]
-        if seq == 0:
-            warnings.append("the objects hold no snapshot and no change, so the store is empty")
-        return Plan(manifest, steps, self._newest_epoch, seq, warnings)
+    def counts(self, snapshot: SnapshotId) -> bool:
+        """False for a snapshot of changes that a later epoch left behind."""
+        end = self._end(snapshot.epoch)
+        return end is None or snapshot.seq_high <= end
 
-    def trace(self, epoch: int, seq: int, at_least: int = 0) -> Iterator[Step | ObjectMissing]:
-        """Yield the steps that replay the changes after `seq`, and an error for each gap."""
-        for current in range(epoch, self._newest_epoch + 1):
-            end, reached = self._end(current), None
-            tails = (tail for tail in self.tails if tail.epoch == current)
-            for tail in sorted(tails, key=lambda tail: (tail.first, -tail.last)):
-                if end is not None and (seq >= end or tail.first > end):
-                    break
-                if tail.first > seq + 1:
-                    yield self._hole(current, reached or seq, tail.first - 1)
-                    seq = tail.first - 1
-                if tail.last > seq:
-                    last = tail.last if end is None else min(tail.last, end)
-                    yield Step(tail, seq + 1, last)
-                    seq = last
-                reached = max(reached or 0, tail.last)
-            if seq < (needed := at_least if end is None else end):
-                yield self._hole(current, reached or seq, needed)
-                seq = needed
+    def walk(self, epoch: int, seq: int, at_least: int = 0) -> Iterator[Changes | ObjectDamaged]:
+        """Yield each change after `seq` once, in order, and an error wherever that is impossible.
 
-    def _hole(self, epoch: int, after: int, through: int) -> ObjectMissing:
-        return ObjectMissing(self._objects.tail_key(Tail(epoch, after + 1, through)))
+        The history is known to go as far as `at_least`.
+        """
+        for current in range(epoch, self.newest_epoch + 1):
+            end = self._end(current)
+            if end is None or seq < end:
+                yield from self._walk_epoch(current, seq, end, at_least if end is None else end)
+                seq = seq if end is None else end
+
+    def summary(self) -> Summary:
+        """Where the history ends, from its last objects alone. It does not look for faults."""
+        snapshot = max(filter(self.counts, self.snapshots), default=None)
+        last = snapshot and Commit(snapshot.seq_high, snapshot.taken_at_ms)
+        epoch, seq = snapshot[:2] if snapshot else (1, 0)
+        # The last of them may be an end mark.
+        with suppress(IndexError):
+            before_last = [tail for tail in self.tails if tail.epoch == self.newest_epoch][-2]
+            epoch, seq = max((epoch, seq), (before_last.epoch, before_last.first - 1))
+        end: End | None = None
+        for found in self.walk(epoch, seq):
+            if isinstance(found, Changes):
+                last, end = found.commits[-1] if found.commits else last, found.end
+        return Summary(self.newest_epoch, last, end is not None and end.by == "owner")
+
+    def _walk_epoch(
+        self, epoch: int, seq: int, end: int | None, needed: int
+    ) -> Iterator[Changes | ObjectDamaged]:
+        tails = [
+            tail
+            for tail in self.tails
+            if tail.epoch == epoch and tail.reaches > seq and (end is None or tail.first <= end)
+        ]
+        # In version 1, objects overlap after a crash, so another may stand in for a damaged one.
+        damaged: dict[Tail, ObjectDamaged] = {}
+        previous: Changes | None = None
+        for tail, found in zip(tails, in_parallel(self._read, tails), strict=True):
+            if isinstance(found, ObjectDamaged):
+                damaged[tail] = found
+                continue
+            if found.first > seq + 1:
+                yield from self._gap(epoch, seq, found.first - 1, damaged)
+                seq = found.first - 1
+            elif previous and not _carries_on(previous, found):
+                yield ObjectDamaged(self.objects.tail_key(tail), _FORKED)
+            last = found.last if end is None else min(found.last, end)
+            if last > seq or found.end:
+                yield _between(found, seq, last)
+                seq, previous = last, found
+        yield from self._gap(epoch, seq, needed, damaged if seq != end else {})
+
+    def _read(self, tail: Tail) -> Changes | ObjectDamaged:
+        try:
+            return read_tail(self.objects, tail)
+        except ObjectDamaged as error:
+            return error
+
+    def _gap(
+        self, epoch: int, seq: int, through: int, damaged: dict[Tail, ObjectDamaged]
+    ) -> Iterator[ObjectDamaged]:
+        """Why no change follows `seq`: an object is missing, or damaged, or both."""
+        needed = {tail: damaged.pop(tail) for tail in list(damaged) if tail.reaches > seq}
+        through = min(needed).first - 1 if needed else through
+        if through > seq:
+            is_version_1 = any(tail.last for tail in self.tails if tail.epoch == epoch)
+            missing = Tail(epoch, seq + 1, through if is_version_1 else 0)
+            yield ObjectMissing(self.objects.tail_key(missing))
+        yield from needed.values()
 
     def _end(self, epoch: int) -> int | None:
-        """Where the next epoch took over. What a stale store wrote past that does not count."""
-        taken_over = self._base_seq(epoch + 1) if epoch < self._newest_epoch else None
-        return min((seq for seq in (taken_over, self._until_seq) if seq is not None), default=None)
+        """Where a later epoch took over. What was written past that does not count."""
+        return min(map(self._base_seq, range(epoch + 1, self.newest_epoch + 1)), default=None)
 
-    def _newest_manifest(self) -> tuple[Manifest | None, dict[SnapshotId, ObjectDamaged]]:
-        passed_over: dict[SnapshotId, ObjectDamaged] = {}
-        for snapshot in reversed(self._snapshots):
-            if (end := self._end(snapshot.epoch)) is not None and snapshot.seq_high > end:
-                continue
-            if MANIFEST not in self._snapshots[snapshot]:
-                key = self._objects.snapshot_key(snapshot, MANIFEST)
-                passed_over[snapshot] = ObjectMissing(key)
-                continue
-            try:
-                return read_manifest(self._objects, snapshot), passed_over
-            except ObjectDamaged as error:
-                passed_over[snapshot] = error
-        return None, passed_over
+
+def _carries_on(previous: Changes, found: Changes) -> bool:
+    if found.follows:
+        return found.follows == previous.link
+    shared = zip(previous.lines[found.first - previous.first :], found.lines, strict=False)
+    return all(earlier == later for earlier, later in shared)
+
+
+def _between(found: Changes, after: int, last: int) -> Changes:
+    """The part of a tail object that counts. An epoch always ends where a commit does."""
+    commits = [commit for commit in found.commits if after < commit.last < last]
+    commits += [Commit(last, one.at_ms) for one in found.commits if one.last >= last][:1]
+    lines = found.lines[after + 1 - found.first : last + 1 - found.first]
+    return Changes(after + 1, lines, commits, end=found.end)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from ars_adapter.db import changes
 from ars_adapter.db.account import OUTBOX_RETENTION, OWNER
@@ -15,10 +16,10 @@ from ars_adapter.db.schema_meta import prepare_database
 from ars_adapter.model.errors import ObjectDamaged, local_files
 from ars_adapter.model.progress import Progress
 from ars_adapter.model.tables import MIRRORED
-from ars_adapter.objects.formats import Manifest, decode_rows, read_tail, stream_verified
+from ars_adapter.objects.formats import Manifest, decode_rows, stream_verified
 from ars_adapter.objects.layout import MANIFEST, Layout
-from ars_adapter.objects.parallel import in_parallel
-from ars_adapter.recovery.history import Plan, Step
+from ars_adapter.recovery.history import History
+from ars_adapter.recovery.planning import Plan, Until, make_plan
 from reservoir import Limits, Reservoir
 
 _BATCH_BYTES = 2 * 1024 * 1024
@@ -42,22 +43,26 @@ def scratch_beside(target: Path) -> Iterator[Path]:
 
 @contextmanager
 def rebuilt(
-    objects: Layout, plan: Plan, path: Path, progress: Progress, limits: Limits | None = None
-) -> Iterator[Reservoir]:
-    # Commits are not synced: the file is useless until it is whole, and restore syncs a copy.
-    with Reservoir.open(
-        path,
-        owner=OWNER,
-        first_seq=plan.last_seq + 1,
-        limits=limits,
-        retention=OUTBOX_RETENTION,
-        durability="process",
-    ) as reservoir:
-        prepare_database(reservoir, objects.account)
-        if plan.manifest:
-            _load_snapshot(objects, plan.manifest, reservoir, path.parent, progress)
-        _replay_tail(objects, plan.steps, reservoir, progress)
-        yield reservoir
+    history: History, until: Until, path: Path, progress: Progress, limits: Limits | None = None
+) -> Iterator[tuple[Reservoir, Plan]]:
+    # The changes wait in a file, because the database must know the last one's seq from the start.
+    with tempfile.TemporaryFile(dir=path.parent) as spool:
+        plan = make_plan(history, until, spool, progress)
+        # Commits are not synced: the file is useless until it is whole, and restore syncs a copy.
+        with Reservoir.open(
+            path,
+            owner=OWNER,
+            first_seq=plan.last.last + 1,
+            limits=limits,
+            retention=OUTBOX_RETENTION,
+            durability="process",
+        ) as reservoir:
+            prepare_database(reservoir, history.objects.account)
+            if plan.manifest:
+                _load_snapshot(history.objects, plan.manifest, reservoir, path.parent, progress)
+            _replay(spool, plan, reservoir, progress)
+            spool.truncate(0)
+            yield reservoir, plan
 
 
 def _load_snapshot(
@@ -84,15 +89,10 @@ def _load_snapshot(
                 progress("load snapshot", done, total)
 
 
-def _replay_tail(
-    objects: Layout, steps: list[Step], reservoir: Reservoir, progress: Progress
-) -> None:
-    def fetch(step: Step) -> list[bytes]:
-        lines = read_tail(objects, step.tail)
-        return lines[step.first - step.tail.first : step.last - step.tail.first + 1]
-
-    done, total = 0, sum(step.last - step.first + 1 for step in steps)
-    for lines in in_parallel(fetch, steps, width=4):
+def _replay(spool: IO[bytes], plan: Plan, reservoir: Reservoir, progress: Progress) -> None:
+    done, total = 0, plan.last.last - (plan.manifest.snapshot.seq_high if plan.manifest else 0)
+    spool.seek(0)
+    while lines := spool.readlines(_BATCH_BYTES):
         with reservoir.transaction(draining=True) as tx:
             changes.replay(tx, map(changes.decode, lines))
         done += len(lines)

@@ -6,6 +6,7 @@ klappy://canon/constraints/ars-bounded-storage#P5
 import logging
 import os
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 
 from ars_adapter.alarm import epochs
@@ -17,13 +18,20 @@ from ars_adapter.model.progress import Progress, no_progress
 from ars_adapter.model.settings import check_account
 from ars_adapter.model.tables import MIRRORED, ROTATING
 from ars_adapter.objects import Location, open_objects
-from ars_adapter.objects.layout import Layout
-from ars_adapter.recovery.history import History, Plan
+from ars_adapter.objects.layout import Layout, Tail
+from ars_adapter.objects.tails import End
+from ars_adapter.recovery.history import History
+from ars_adapter.recovery.planning import Plan, Until, time_text
 from ars_adapter.recovery.rebuild import rebuilt, scratch_beside
-from reservoir import Limits, ReservoirError
+from reservoir import Limits, ReservoirError, Transaction
 from reservoir.files import Sidecars, sync_path
 
 log = logging.getLogger(__name__)
+
+_NOT_HANDED_OVER = (
+    "account %s was not handed over, so any write that its last owner accepted after change %d "
+    "(%s) is not in this store. If that database still exists, `ars export-unmirrored` saves them"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +42,9 @@ class RestoreReport:
     rows: dict[str, int]
     missing_objects: list[str]  # bodies and segments: only the reads that need one will fail
     warnings: list[str]
+    # True if the last owner mirrored everything and stopped. Otherwise it may have taken more.
+    handed_over: bool = False
+    last_change_at: float | None = None  # Unix time; that of the snapshot if no change follows it
 
 
 def restore(
@@ -41,27 +52,29 @@ def restore(
     *,
     account: str,
     objects: Location,
+    until: int | datetime | None = None,
+    copy: bool = False,
     limits: Limits | None = None,
     progress: Progress = no_progress,
 ) -> RestoreReport:
     """Build the account's database at a path that is free, and fence any store that remains.
 
-    It either succeeds whole or leaves nothing behind.
+    It either succeeds whole or leaves nothing behind. `until` is the last change to restore, by
+    its number or its time. A `copy` is read-only: it writes no object, and fences nobody.
     """
-    target = Path(path).absolute()
+    target, bound = Path(path).absolute(), Until.of(until)
     layout = Layout(open_objects(objects), check_account(account))
     _require_free(target)
-    plan = History(layout).plan()
-    epoch = plan.epoch + 1
+    history = History(layout)
+    epoch = history.newest_epoch + (0 if copy else 1)
     with local_files(f"cannot make {target.parent}"):
         target.parent.mkdir(parents=True, exist_ok=True)
     with scratch_beside(target) as scratch:
-        with rebuilt(layout, plan, scratch, progress, limits) as reservoir:
+        with rebuilt(history, bound, scratch, progress, limits) as (reservoir, plan):
             with reservoir.transaction(draining=True) as tx:
-                schema_meta.write(tx, epoch=epoch, base_seq=plan.last_seq, watermark=plan.last_seq)
-                if plan.manifest:
-                    record(tx, plan.manifest)
-                    schema_meta.write(tx, collected_seq=plan.manifest.snapshot.seq_high)
+                _begin_epoch(tx, epoch, plan)
+                if copy:
+                    schema_meta.write(tx, fenced=epochs.COPY, role="copy")
             with reservoir.read() as db:
                 store_id = schema_meta.read(db)["store_id"]
                 rows = {name: scalar(db, f"SELECT count(*) FROM {name}") for name in MIRRORED}
@@ -70,18 +83,38 @@ def restore(
             reservoir.backup(whole := scratch.with_name("whole"))
         missing = _absent(layout, referenced, progress)
         _require_free(target)
-        _take_over(layout, plan, store_id)
+        if not copy:
+            # This comes last, so that a restore that fails fences no store.
+            if until is None:
+                _end_epoch(history, plan)
+            if not epochs.claim(layout, epoch, store_id, plan.last.last):
+                raise ReservoirError("conflict", "another restore of the account finished first")
         _clear_sidecars(target, epoch)
         os.link(whole, target)  # Unlike a rename, this never replaces.
         sync_path(target.parent)
-    return RestoreReport(
+    report = RestoreReport(
         epoch=epoch,
-        last_seq=plan.last_seq,
+        last_seq=plan.last.last,
         snapshot=str(plan.manifest.snapshot) if plan.manifest else None,
         rows=rows,
         missing_objects=missing,
         warnings=plan.warnings,
+        handed_over=plan.end is not None and plan.end.by == "owner",
+        last_change_at=plan.last.at_ms / 1000 or None,
     )
+    if not (report.handed_over or copy or until):
+        log.warning(_NOT_HANDED_OVER, account, report.last_seq, time_text(plan.last.at_ms))
+    return report
+
+
+def _begin_epoch(tx: Transaction, epoch: int, plan: Plan) -> None:
+    schema_meta.write(tx, epoch=epoch, base_seq=plan.last.last, watermark=plan.last.last)
+    if plan.manifest:
+        record(tx, plan.manifest)
+        schema_meta.write(tx, collected_seq=plan.manifest.snapshot.seq_high)
+    if plan.end and plan.end.by == "owner":
+        # No heartbeat could be taken since the hand-over, so that time must cost no lease.
+        schema_meta.write(tx, refused_since_ms=plan.end.at_ms)
 
 
 def _require_free(target: Path) -> None:
@@ -100,14 +133,17 @@ def _absent(objects: Layout, referenced: set[str], progress: Progress) -> list[s
     return sorted(referenced)
 
 
-def _take_over(objects: Layout, plan: Plan, store_id: str) -> None:
-    """Claim the next epoch. This comes last, so that a restore that fails fences no store."""
-    latest = History(objects).plan()
-    if (latest.epoch, latest.last_seq) != (plan.epoch, plan.last_seq):
-        detail = "another store wrote to the account during the restore; stop it and try again"
+def _end_epoch(history: History, plan: Plan) -> None:
+    """Mark the end, so that no owner can go on to count as mirrored what this restore lacks."""
+    objects, epoch, seq = history.objects, history.newest_epoch, plan.last.last
+    # An owner of version 1 would not meet the mark, since it names its objects otherwise.
+    is_overtaken = any(tail.last > seq for tail in objects.tails(Tail(epoch, seq + 1)))
+    if is_overtaken or not epochs.mark_end(objects, epoch, seq, End("restore", 0)):
+        detail = (
+            "another store wrote to the account during the restore; "
+            "run `ars hand-over` beside it, or stop it and try again"
+        )
         raise ReservoirError("conflict", detail)
-    if not epochs.claim(objects, plan.epoch + 1, store_id, plan.last_seq):
-        raise ReservoirError("conflict", "another restore of the account finished first")
 
 
 def _clear_sidecars(target: Path, epoch: int) -> None:

@@ -57,9 +57,10 @@ def ars(open_store):
 def restored(tmp_path, bucket, open_store):
     """Restores account acme to a new file, and opens that."""
 
-    def restored(**options):
+    def restored(until=None, copy=False, **options):
         name = f"restored-{secrets.token_hex(4)}"
-        restore(tmp_path / "data" / f"{name}.db", account="acme", objects=bucket)
+        path = tmp_path / "data" / f"{name}.db"
+        restore(path, account="acme", objects=bucket, until=until, copy=copy)
         return open_store(name, **options)
 
     return restored

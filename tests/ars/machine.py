@@ -23,14 +23,6 @@ class Crash(BaseException):
     """The process is dead: no handler may catch this and carry on."""
 
 
-class Rehearsal(Bucket):
-    """Lets a real restore run without its claim fencing the store that is being tested."""
-
-    def create(self, key, data):
-        assert key.startswith("epochs/")
-        return True
-
-
 class Rig:
     """A step is anything that outlasts the process: a commit, or an object made or removed."""
 
@@ -111,7 +103,7 @@ class Rig:
         if not (self.folder / "objects").exists():
             return None
         try:
-            report = restore(target, account="acme", objects=Rehearsal(self.folder / "objects"))
+            report = restore(target, account="acme", objects=self.folder / "objects", copy=True)
         except ReservoirError as error:
             if error.reason == "not_found":
                 return None

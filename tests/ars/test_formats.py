@@ -10,6 +10,7 @@ from ars_adapter import restore
 from ars_adapter.model import migrations
 from ars_adapter.model.tables import MIRRORED
 from ars_adapter.objects import formats
+from ars_adapter.objects.tails import read_tail
 from tests.ars.gates import LOCAL, tables_of
 from tests.ars.harness import contents, everything, fill_log, populate, query, refused
 
@@ -85,7 +86,7 @@ def test_no_single_changed_bit_of_a_tail_object_goes_unnoticed(ars, bucket, loca
     for data in flipped + [sound[:at] for at in range(len(sound))]:
         path.write_bytes(data)
         with refused("storage_corrupt", path.name):
-            formats.read_tail(objects, tail)
+            read_tail(objects, tail)
 
 
 def test_an_object_under_the_wrong_key_is_damage(ars, bucket, restored):

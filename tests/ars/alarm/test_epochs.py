@@ -52,7 +52,9 @@ def test_nothing_that_a_stale_store_writes_late_can_damage_a_restore(old, bucket
     def restore_just_after_its_check(operation, key):
         if operation == "create":
             bucket.before = lambda *_: None
-            successors.append(restored(retention=ResidentWindow(max_rows=20)))
+            # With `until` it leaves no end mark, so nothing stops the upload that is under way.
+            until = old.status().watermark
+            successors.append(restored(until, retention=ResidentWindow(max_rows=20)))
 
     fill_log(old, 20, "stale")
     bucket.before = restore_just_after_its_check

@@ -11,6 +11,7 @@ import pytest
 from ars_adapter import ArsSettings, ResidentWindow
 from ars_adapter.db import schema_meta
 from ars_adapter.model.errors import ObjectsUnreachable
+from ars_adapter.objects.tails import read_tail
 from reservoir import CapacityRefused, Limits
 from tests.ars.harness import (
     BY,
@@ -98,7 +99,8 @@ def test_a_tail_object_ends_only_where_a_commit_ends(ars, bucket, monkeypatch):
     for start, end in zip([0, *ends], ends, strict=False):
         fill_log(ars, end - start)
     ars.alarm()
-    lasts = [tail.last for tail in ars._account.objects.tails()]
+    objects = ars._account.objects
+    lasts = [read_tail(objects, tail).last for tail in objects.tails()]
     assert len(lasts) > 1
     assert {16} <= set(lasts) <= set(ends)
 
@@ -118,9 +120,9 @@ def test_an_idle_store_writes_and_lists_nothing(ars, bucket, clock):
     ars.alarm()
     bucket.calls.clear()
     for _ in range(3):
-        clock.advance(2 * DAY)
+        clock.advance(3000)
         ars.alarm()
-    assert {operation for operation, _ in bucket.calls} == {"read"}
+    assert [operation for operation, _ in bucket.calls] == ["read"] * 9
 
 
 @on_both_backends
@@ -229,7 +231,7 @@ def test_an_upload_that_landed_without_an_answer_does_no_harm(ars, bucket, resto
     bucket.after = lambda *_: None
     fill_log(ars, 1)
     ars.alarm()
-    assert [tail.first for tail in ars._account.objects.tails()] == [1, 2, 2, 2]
+    assert len(ars._account.objects.tails()) == 3  # The one that landed was taken as it was.
     assert contents(restored()) == contents(ars)
 
 

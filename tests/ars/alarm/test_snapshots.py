@@ -38,7 +38,7 @@ def test_the_manifest_comes_last_and_vouches_for_every_table(ars, bucket):
     key = bucket.written()[-1]
     assert manifests(bucket) == [key]
     manifest = json.loads(bucket.get(key))
-    assert (manifest["version"], manifest["kind"], manifest["epoch"]) == (1, "full", 1)
+    assert (manifest["version"], manifest["kind"], manifest["epoch"]) == (2, "full", 1)
     assert manifest["seq_high"] == ars.status().watermark
     for table in MIRRORED:
         lines = bucket.get(key.replace("manifest.json", f"{table}.jsonl"))

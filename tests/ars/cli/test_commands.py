@@ -273,7 +273,7 @@ def test_an_error_keeps_the_advice_that_was_written_for_it(command, mirrored, ol
 
 def test_a_missing_flag_is_named(capsys):
     with pytest.raises(SystemExit, match="2"):
-        main(["verify", "--account", "acme"])
+        main(["restore", "--account", "acme"])
     assert "Missing option '--data'" in capsys.readouterr().err
 
 

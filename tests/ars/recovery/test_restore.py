@@ -258,7 +258,7 @@ def test_the_log_of_a_deleted_database_is_not_replayed_into_the_new_one(
     (tmp_path / "new/acme.db-wal").write_bytes(old)
     assert attempt().warnings == []
     assert contents(tmp_path / "new/acme.db") == mirrored
-    assert (tmp_path / "new" / caplog.messages[-1].split()[-1]).read_bytes() == old
+    assert (tmp_path / "new" / caplog.messages[0].split()[-1]).read_bytes() == old
 
 
 def test_the_restored_file_is_whole_without_a_wal_and_has_no_litter(
