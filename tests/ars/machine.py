@@ -70,6 +70,11 @@ class Rig:
             backup.step()
         return target
 
+    def twin(self):
+        """A second store, on a copy of the disk."""
+        path = self.image(self.new_path())
+        return ArsStore.open(path, account="acme", objects=self.bucket, clock=self.clock, **OPTIONS)
+
     def abandon(self):
         self.dead = True
         self.ars._account.reservoir.close()

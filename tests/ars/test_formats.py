@@ -6,27 +6,75 @@ from pathlib import Path
 import apsw
 import pytest
 
-from ars_adapter import restore
+from ars_adapter import restore, verify
 from ars_adapter.model import migrations
 from ars_adapter.model.tables import MIRRORED
 from ars_adapter.objects import formats
+from ars_adapter.objects.layout import Tail
 from ars_adapter.objects.tails import read_tail
 from tests.ars.gates import LOCAL, tables_of
 from tests.ars.harness import contents, everything, fill_log, populate, query, refused
 
-# The objects of a small account as version 1 wrote them, and what the tools showed of it.
-# It stands for users' buckets, so it is never made again: a new version gets a file of its own.
-VERSION_1 = Path(__file__).with_name("objects_v1.json")
+# objects_vN.json has the objects of a small account as version N wrote them, and what the tools
+# showed of it. It stands for users' buckets, so it is never made again.
 
 
-def test_objects_of_version_1_restore(location, restored):
-    saved = json.loads(VERSION_1.read_text(encoding="utf-8"))
+@pytest.mark.parametrize("version", range(1, formats.VERSION + 1))
+def test_objects_of_every_version_restore(location, restored, version):
+    path = Path(__file__).with_name(f"objects_v{version}.json")
+    saved = json.loads(path.read_text(encoding="utf-8"))
     for key, text in saved["objects"].items():
         (location / key).parent.mkdir(parents=True, exist_ok=True)
         (location / key).write_bytes(text.encode())
+    assert verify(account="acme", objects=location).problems == []
     ars = restored()
     assert json.loads(json.dumps(everything(ars))) == saved["shown"]
     assert ars.verify().problems == []
+
+
+def plant_version_1(ars, bucket, first, titles):
+    """A tail object as version 1 wrote it, with a change to one item for each title."""
+    rows = [
+        {"id": "item", "title": title, "created_at_ms": 1, "updated_at_ms": 1, "provenance": "{}"}
+        for title in titles
+    ]
+    changes = [{"op": "put", "table": "board_items", "row": row} for row in rows]
+    text = "".join(f"{json.dumps(change)}\n" for change in changes).encode()
+    objects, tail = ars._account.objects, Tail(1, first, first + len(rows) - 1)
+    fields = {"version": 1, "lines_sha256": formats.sha256(text), **tail._asdict()}
+    bucket.plant(objects.tail_key(tail), formats.seal(objects, kind="changes", **fields) + text)
+    return objects.tail_key(tail)
+
+
+def test_overlapping_tail_objects_of_version_1_stand_in_for_each_other(ars, bucket, restored):
+    shorter = plant_version_1(ars, bucket, 1, "ab")
+    plant_version_1(ars, bucket, 1, "abcd")
+    assert restored(3, copy=True).board.get(id="item")["title"] == "b"
+    bucket.damage(shorter)
+    assert restored(copy=True).board.get(id="item")["title"] == "d"
+
+
+def test_two_histories_that_version_1_let_in_are_not_spliced(ars, bucket, restored):
+    plant_version_1(ars, bucket, 1, "abc")
+    plant_version_1(ars, bucket, 1, "uvwxyz")
+    with refused("storage_corrupt", "two copies") as caught:
+        restored()
+    assert "--until 3`" in caught.value.action
+
+
+def test_a_store_leaves_an_epoch_of_version_1_so_that_no_older_release_restores_it_short(
+    ars, bucket, restored, monkeypatch
+):
+    fill_log(ars, 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(formats, "VERSION", 1)
+        ars.alarm()
+    fill_log(ars, 1)
+    assert ars.alarm().took_snapshot
+    assert (ars.status().epoch, contents(restored(copy=True))) == (2, contents(ars))
+    monkeypatch.setattr(formats, "VERSION", 1)
+    with refused("conflict", "has version 2"):
+        restored()
 
 
 def test_the_tables_are_as_the_code_describes_them(ars):

@@ -5,18 +5,37 @@ klappy://canon/constraints/ars-bounded-storage#P5
 
 import os
 import shutil
+from contextlib import suppress
 from copy import deepcopy
 from itertools import count
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from ars_adapter import restore
+from ars_adapter.model.enforcers import alarm_path
 from ars_adapter.model.errors import ObjectsUnreachable
 from reservoir import CapacityRefused, ReservoirError
-from tests.ars.harness import BY, DAY, check_in, contents, every, populate, whole_log
+from tests.ars.harness import (
+    BY,
+    DAY,
+    Bucket,
+    check_in,
+    contents,
+    every,
+    fill_log,
+    populate,
+    refused,
+    whole_log,
+)
 from tests.ars.machine import Rig
 
 NAMES = st.sampled_from("abc")
@@ -107,6 +126,7 @@ class Machine(RuleBasedStateMachine):
         self.seen = seen
         self.rig = Rig(folder)
         self.rig.open(self.rig.new_path())
+        self.hung = []
         self.model = Model()
         self.models = {0: Model()}  # By the number of the commit from which each held.
 
@@ -168,6 +188,55 @@ class Machine(RuleBasedStateMachine):
         self.rig.assert_restores_to_some_commit()
         self.model.assert_matches(self.rig.ars)
 
+    @rule(at_call=st.integers(0, 3), calls=st.lists(CALLS, min_size=1, max_size=3))
+    def a_request_hangs(self, at_call, calls):
+        bucket, creates, hung = self.rig.bucket, count(), []
+
+        def hang(key, data):
+            if isinstance(data, bytes) and next(creates) == at_call:
+                hung.append((key, data))
+                raise ObjectsUnreachable(key, "no answer")
+            return Bucket.create(bucket, key, data)
+
+        bucket.create = hang
+        with suppress(ObjectsUnreachable):
+            self.rig.ars.alarm()
+        del bucket.create
+        self.use_tools(calls)
+        self.hung += hung
+
+    @precondition(lambda self: self.hung)
+    @rule()
+    def the_hung_requests_land(self):
+        with alarm_path():
+            while self.hung:
+                self.rig.bucket.real.create(*self.hung.pop())
+        self.seen.add("late request")
+        self.rig.assert_restores_to_some_commit()
+
+    @rule(calls=st.lists(CALLS, min_size=1, max_size=4), entries=st.integers(0, 9))
+    def a_copy_of_the_disk_runs_too(self, calls, entries):
+        rig = self.rig
+        with rig.twin() as twin:
+            with suppress(CapacityRefused):
+                fill_log(twin, entries, "the twin's")
+            before = contents(rig.ars)
+            self.use_tools(calls)
+            self.clean_alarm()
+            if contents(rig.ars) != before:
+                with refused("conflict"):
+                    twin.alarm()
+                self.seen.add("copied disk")
+        rig.assert_restores_to_some_commit()
+
+    @rule()
+    def hand_over(self):
+        if self.rig.ars._account.last_seq():
+            self.rig.ars.hand_over()
+            self.rig.safe = len(self.rig.commits) - 1
+            self.lose_the_machine()
+            self.seen.add("hand-over")
+
     @rule()
     def lose_the_machine(self):
         rig, path = self.rig, self.rig.new_path()
@@ -209,6 +278,7 @@ def test_a_restore_always_gives_a_whole_commit(tmp_path_factory):
         ),
     )
     assert seen >= {"crash", "bucket failure", "restore", "log", "snapshots", "delete"}
+    assert seen >= {"copied disk", "hand-over", "late request"}
 
 
 def test_a_crash_at_every_step_of_an_alarm_loses_nothing(tmp_path):
