@@ -11,6 +11,7 @@ from typing import NamedTuple
 import pytest
 
 from ars_adapter.cli import main, server_process
+from ars_adapter.recovery.planning import time_text
 from reservoir import Reservoir
 from reservoir.http import HttpSettings
 from tests.ars.harness import BY, contents, count, populate
@@ -31,7 +32,9 @@ def command(tmp_path, location, capsys):
 
     def command(name, *flags):
         usual = {"--data": tmp_path / "data", "--objects": location}
-        if name != "serve":
+        if name == "accounts":
+            del usual["--data"]
+        elif name != "serve" and "--all" not in flags:
             usual["--account"] = "acme"
         where = [f"{flag}={value}" for flag, value in usual.items() if flag not in flags]
         with pytest.raises(SystemExit) as exited:
@@ -93,6 +96,51 @@ def test_a_restore_that_finds_a_body_missing_makes_the_store_and_still_fails(
     assert contents(tmp_path / "new" / "acme.db") == contents(mirrored)
 
 
+def test_all_accounts_are_handed_over_listed_verified_and_restored(
+    command, mirrored, open_store, bucket, tmp_path
+):
+    other = open_store("other", account="other")
+    other.board.upsert(id="a", title="Not mirrored yet", provenance=BY)
+    assert command("hand-over", "--all").out.count("Handed over") == 2
+    listed = command("accounts").out.splitlines()
+    assert [(line.split()[0], line.endswith("handed over")) for line in listed] == [
+        ("acme", True),
+        ("other", True),
+    ]
+    assert f"change {mirrored.status().watermark} at " in listed[0]
+    verified = command("verify", "--all", "--data", tmp_path / "new")
+    assert (verified.status, verified.out.count("Nothing was compared")) == (0, 2)
+
+    bucket.damage(bucket.listed("changes/acme/")[-2])
+    ran = command("restore", "--all", "--data", tmp_path / "new")
+    assert (ran.status, "1 of 2 accounts failed: acme" in ran.err) == (1, True)
+    assert contents(tmp_path / "new/other.db") == contents(other)
+
+
+@pytest.mark.parametrize("spelling", ["{seq}", " {seq} ", "{time}", "{time_in_lower_case}"])
+def test_a_copy_is_restored_until_a_change_or_a_time(command, mirrored, clock, tmp_path, spelling):
+    seq, expected, time = (
+        mirrored.status().watermark,
+        contents(mirrored),
+        time_text(clock.time() * 1e3),
+    )
+    clock.advance(5)
+    mirrored.board.upsert(id="later", title="Later", provenance=BY)
+    mirrored.alarm()
+    until = spelling.format(seq=seq, time=time, time_in_lower_case=time.lower())
+    ran = command("restore", "--copy", "--until", until, "--data", tmp_path / "new")
+    assert (ran.status, "read-only copy" in ran.out) == (0, True)
+    assert contents(tmp_path / "new/acme.db") == expected
+
+
+def test_a_fenced_store_exports_what_it_never_mirrored(command, mirrored, restored):
+    mirrored.board.upsert(id="lost", title="Zoë\n\x1b[2J", provenance=BY)
+    restored()
+    ran = command("export-unmirrored")
+    rows = [json.loads(line)["row"] for line in ran.out.splitlines()]
+    assert (rows[0]["title"], ran.err) == ("Zoë\n\x1b[2J", f"Exported {len(rows)} changes.\n")
+
+
 def test_a_snapshot_goes_to_an_empty_location_only_when_told_to(command, ars, tmp_path):
     ars.board.upsert(id="a", title="A", provenance=BY)
     ars.alarm()
@@ -129,6 +177,11 @@ def test_a_mistake_is_one_line_that_names_it_and_makes_no_file(command, old_valu
         (["verify"], 1, "there is no database"),
         (["board-export"], 1, "ars restore"),
         (["snapshot"], 1, "there is no database"),
+        (["restore", "--until", "soon"], 2, "the number of a change"),
+        (["restore", "--until", "2026-01-31T12:00"], 2, "with its zone"),
+        (["restore", "--all", "--until", "5"], 2, "takes a time"),
+        (["hand-over", "--all", "--account", "a"], 2, "either --account"),
+        (["hand-over", "--all"], 1, "no account was found"),
         (["restore"], 75, "no such directory"),
         (["restore", "--account", "../up"], 2, "account must be"),
         (["restore", "--objects", "ftp://user:hunter2@localhost/x"], 2, "objects must be"),
