@@ -91,7 +91,7 @@ class Accounts:
         }
 
     async def not_ready(self, account: str | None = None) -> dict[str, str]:
-        """The accounts that take no writes, each as fenced, refusing, unreadable or stopping."""
+        """The accounts that are not known to take writes, each with the cause in one word."""
         names = list(self.tenants) if account is None else [check_account(account)]
         if self._schedule.stopping:
             return dict.fromkeys(names, "stopping")

@@ -72,7 +72,7 @@ class Tenant:
     @property
     def why_no_writes(self) -> str | None:
         if self.status is None:
-            return "unreadable" if self.failures else None
+            return "unreadable" if self.failures else "starting"
         if self.status.fenced:
             return "fenced"
         return None if self.status.outbox.admitting else "refusing"
