@@ -27,7 +27,7 @@ from ars_adapter.nouns.sessions import Sessions
 from ars_adapter.objects import Location, open_objects
 from ars_adapter.objects.layout import Layout
 from ars_adapter.recovery.unmirrored import unmirrored
-from ars_adapter.recovery.verifying import VerifyReport, verify_store
+from ars_adapter.recovery.verifying import VerifyReport, can_be_restored, verify_store
 from reservoir import Clock, InvalidRequest, Limits, Reservoir, ReservoirClosed, StorageFailed
 
 log = logging.getLogger(__name__)
@@ -118,7 +118,7 @@ class ArsStore:
         A restore elsewhere then loses nothing. Returns the number of the last change. It is safe
         to repeat, and if it fails after writes have stopped, the next alarm finishes it.
         """
-        return self._alarm.hand_over(progress)
+        return self._alarm.hand_over(progress, lambda: can_be_restored(self._account, progress))
 
     def unmirrored(self) -> Iterator[dict[str, Any]]:
         """Each change that is not known to be in the objects, oldest first, with its bodies."""

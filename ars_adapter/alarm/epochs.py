@@ -19,6 +19,7 @@ from ars_adapter.objects import formats
 from ars_adapter.objects.formats import epoch_object, read_epoch
 from ars_adapter.objects.layout import Layout, Tail
 from ars_adapter.objects.tails import Changes, End, read_tail, tail_object
+from reservoir import StorageFailed
 
 log = logging.getLogger(__name__)
 
@@ -67,12 +68,13 @@ def confirm(account: Account, *, thorough: bool = False, afresh: bool = False) -
         known = account.meta()
     if epoch := known["epoch"]:
         following = Tail(epoch, known["watermark"] + 1)
-        if _check_own(account, known, afresh) < formats.VERSION:
-            _check_history(account, following)
-            _leave_old_format(account, known)
-            return confirm(account)
-        if _exists(account.objects, epoch + 1):
-            fence(account, SUPERSEDED)
+        _check_own(account, known, afresh)
+        if exists(account.objects, epoch + 1):
+            # It may be this store's own, if it crashed between claiming and recording it.
+            if _claim_of(account.objects, epoch + 1).get("store_id") != known["store_id"]:
+                fence(account, SUPERSEDED)
+            _begin_next(account, known, DIVERGED)
+            return confirm(account, thorough=True)
         if thorough or was_fenced:
             _check_history(account, following)
         elif account.last_seq() < following.first:  # Otherwise the upload finds what is there.
@@ -84,11 +86,28 @@ def confirm(account: Account, *, thorough: bool = False, afresh: bool = False) -
     return None
 
 
+def prepare_upload(account: Account) -> None:
+    """Leave an epoch of an older format. The release that wrote it would overlook what we add.
+
+    This waits for the first upload, so that merely checking a copy of a database fences nobody.
+    """
+    known = account.meta()
+    if known["epoch"] and known.get("objects_version") != formats.VERSION:
+        confirm(account, thorough=True)
+        if account.meta()["epoch"] == known["epoch"]:
+            _begin_next(account, known, SUPERSEDED)
+
+
 def require_own(account: Account, found: Changes) -> None:
     """Fence the store unless these changes, which lie past its watermark, are from its outbox."""
     if found.end:
         if found.end.by == "restore":
-            fence(account, SUPERSEDED)
+            # Unless the restore has claimed the next epoch, it failed, and this store goes on.
+            _begin_next(account, account.meta(), SUPERSEDED)
+            detail = (
+                "a restore elsewhere was left unfinished; the next alarm goes on in a new epoch"
+            )
+            raise StorageFailed("storage_io", detail)
         if "role" not in account.meta() or account.last_seq() != found.last:
             fence(account, HANDED_OVER)
     if found.last > account.last_seq():
@@ -112,21 +131,23 @@ def _claim_first(account: Account, store_id: str) -> None:
     objects = account.objects
     objects.store.prepare()
     # Epoch 1 may be this store's own, if it crashed between claiming and recording it.
-    if objects.is_used() and _claim_of(objects, 1).get("store_id") != store_id:
+    is_used = objects.is_used()
+    if is_used and (own := _claim_of(objects, 1)).get("store_id") != store_id:
         fence(account, ALREADY_USED)
     account.may_be_lost = False
-    if account.last_seq():
+    if is_used:
+        account.note(epoch=1, objects_version=own["version"])
+    elif account.last_seq():
         if not claim(objects, 1, store_id, 0):
             fence(account, ALREADY_USED)
-        account.note(epoch=1)
+        account.note(epoch=1, objects_version=formats.VERSION)
 
 
-def _check_own(account: Account, known: dict[str, Any], afresh: bool) -> int:
-    """Check this store's claim to its epoch, and give the version in which that was written."""
+def _check_own(account: Account, known: dict[str, Any], afresh: bool) -> None:
     objects, epoch = account.objects, known["epoch"]
     if found := _claim_of(objects, epoch):
         if found["store_id"] == known["store_id"]:
-            return int(found["version"])
+            return
         fence(account, "these objects belong to another store of the same account")
     key = objects.epoch_key(epoch)
     # Carrying on in the wrong bucket would split the history between two.
@@ -140,15 +161,14 @@ def _check_own(account: Account, known: dict[str, Any], afresh: bool) -> int:
         objects, key, epoch_object(objects, epoch, known["store_id"], known["base_seq"])
     )
     log.warning("account %s: wrote %s again, as it was missing or damaged", objects.account, key)
-    return formats.VERSION
 
 
-def _leave_old_format(account: Account, known: dict[str, Any]) -> None:
-    """Go on in a new epoch. An older release refuses that, but would overlook newer tail names."""
+def _begin_next(account: Account, known: dict[str, Any], why_not: str) -> None:
+    """Go on from the watermark in the next epoch, unless another store has claimed that."""
     epoch, base_seq = known["epoch"] + 1, known["watermark"]
     if not claim(account.objects, epoch, known["store_id"], base_seq):
-        fence(account, SUPERSEDED)
-    account.note(epoch=epoch, base_seq=base_seq, link=None)
+        fence(account, why_not)
+    account.note(epoch=epoch, base_seq=base_seq, link=None, objects_version=formats.VERSION)
 
 
 def _check_history(account: Account, following: Tail) -> None:
@@ -159,7 +179,7 @@ def _check_history(account: Account, following: Tail) -> None:
     if any(one.epoch == following.epoch and one.seq_high >= following.first for one in snapshots):
         fence(account, DIVERGED)
     for tail in later:
-        if tail.reaches > max(account.last_seq(), following.first):
+        if max(tail.first - 1, tail.last) > account.last_seq():
             fence(account, DIVERGED)
         _check_tail(account, tail)
 
@@ -183,7 +203,7 @@ def _claim_of(objects: Layout, epoch: int) -> dict[str, Any]:
         return {}
 
 
-def _exists(objects: Layout, epoch: int) -> bool:
+def exists(objects: Layout, epoch: int) -> bool:
     try:
         objects.get(objects.epoch_key(epoch))
     except ObjectMissing:

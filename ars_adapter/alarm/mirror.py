@@ -32,8 +32,10 @@ class Mirror:
 
     def catch_up(self, through_seq: int, progress: Progress) -> None:
         """Mirror up to the end of a commit. A tail object ends there, as a snapshot needs."""
+        if (start := self._account.meta()["watermark"]) >= through_seq:
+            return
+        epochs.prepare_upload(self._account)
         known = self._account.meta()
-        start = known["watermark"]
 
         def report() -> None:
             progress("mirror", min(known["watermark"], through_seq) - start, through_seq - start)

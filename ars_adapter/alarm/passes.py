@@ -85,11 +85,9 @@ class Alarm:
         with self._exclusively():
             account.records.forget()
             before = account.meta()
-            if full and before.get("role") == "copy":
-                raise Fenced(epochs.COPY)
             if full:  # Record the request first, so that a later pass does it if this one fails.
                 account.note(snapshot_wanted=1)
-            self._catch_up(progress, afresh=afresh)
+            self._catch_up(progress, afresh=afresh, insist=full)
             if "role" not in before:  # A copy, or a store that has handed over, keeps nothing up.
                 with _deferred(failures):
                     rotated = self._rotate(progress)
@@ -100,7 +98,6 @@ class Alarm:
                         lambda: collection.collect(account, progress), at_once=full
                     )
             elif full and before["epoch"]:  # A fault in the objects may be holding up the restore.
-                epochs.confirm(account, thorough=True)
                 snapshots.take(account, self._mirror, progress)
                 took_snapshot = True
             if failures:
@@ -130,34 +127,43 @@ class Alarm:
         with self._exclusively():
             self._catch_up(progress)
 
-    def hand_over(self, progress: Progress) -> int:
+    def hand_over(self, progress: Progress, can_be_restored: Callable[[], bool]) -> int:
         """Stop taking writes, mirror the rest and mark the end. Returns the last change's seq."""
         account = self._account
         with self._exclusively():
-            known = account.meta()
-            if known.get("role") == "copy":
-                raise Fenced(epochs.COPY)
-            if "role" not in known:
-                # Writes stop only once the bucket is known to work, and little is left to send.
+            # Writes stop only once the objects are known to be sound, and little is left to send.
+            self._catch_up(progress, insist=True)
+            if account.meta()["epoch"] and not can_be_restored():
+                snapshots.take(account, self._mirror, progress)
+            if "role" not in account.meta():
+                account.note(fenced=epochs.HANDED_OVER, role="leaving")
+                account.lease_clock.pause()
+                account.save_pause()
                 self._catch_up(progress)
-                since_ms = known.get("refused_since_ms", account.now_ms())
-                account.note(fenced=epochs.HANDED_OVER, role="leaving", refused_since_ms=since_ms)
-            self._catch_up(progress)
         return account.last_seq()
 
-    def _catch_up(self, progress: Progress, *, afresh: bool = False) -> None:
+    def _catch_up(self, progress: Progress, *, afresh: bool = False, insist: bool = False) -> None:
+        """A copy, or a store that has handed over, leaves the objects alone unless told to."""
         account = self._account
-        role, seq = account.meta().get("role"), account.last_seq()
-        if role in ("copy", "left"):
-            return
-        now_ms = account.now_ms()
+        known, seq, now_ms = account.meta(), account.last_seq(), account.now_ms()
+        if (role := known.get("role")) in ("copy", "left"):
+            if not insist:
+                return
+            if role == "copy":
+                raise Fenced(epochs.COPY)
+            if epochs.exists(account.objects, known["epoch"] + 1):
+                detail = "the account has been handed over and restored elsewhere already"
+                raise ReservoirError("conflict", detail)
         epochs.confirm(account, thorough=self._has_been_away(now_ms), afresh=afresh)
         self._mirror.catch_up(seq, progress)
         self._confirmed_at_ms = now_ms
-        if role == "leaving":  # So any pass finishes a hand-over that was interrupted.
-            known = account.meta()
-            end = End("owner", known.get("refused_since_ms", now_ms))
-            if known["epoch"] and not epochs.mark_end(account.objects, known["epoch"], seq, end):
+        if role:  # So any pass finishes a hand-over that was interrupted.
+            epochs.prepare_upload(account)
+            epoch, end = (
+                account.meta()["epoch"],
+                End("owner", known.get("refused_since_ms", now_ms)),
+            )
+            if epoch and not epochs.mark_end(account.objects, epoch, seq, end):
                 epochs.fence(account, epochs.DIVERGED)
             account.note(role="left")
 

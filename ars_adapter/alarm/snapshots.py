@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO
 
+from ars_adapter.alarm import epochs
 from ars_adapter.alarm.mirror import Mirror
 from ars_adapter.alarm.uploads import create_or_replace
 from ars_adapter.db import schema_meta
@@ -26,6 +27,7 @@ from reservoir import Reader
 
 def take(account: Account, mirror: Mirror, progress: Progress) -> None:
     objects = account.objects
+    epochs.prepare_upload(account)
     with _spooled(account, progress) as (snapshot, files, listed):
         # Mirror first, so that the snapshot's bodies exist and the tail reaches as far as it does.
         mirror.catch_up(snapshot.seq_high, progress)

@@ -117,9 +117,9 @@ def verify(settings: ArsCliSettings, every: bool) -> None:
         )
         list_rows(report.rows)
         if not report.compared:
-            cause = "no database of the account's owner was given"
-            if path and not path.exists():
-                cause = f"there is no database {path}"
+            cause = "no --data was given"
+            if path:
+                cause = f"{path} {'is not the owner' if path.exists() else 'does not exist'}"
             say(f"Nothing was compared, since {cause}.")
 
     def names() -> list[str]:
@@ -174,8 +174,10 @@ def export_unmirrored(settings: ArsCliSettings) -> None:
         for change in store.unmirrored():
             sys.stdout.buffer.write(msgspec.json.encode(change) + b"\n")
             count += 1
+        pieces = store.status().mirror_lag_events - count
     sys.stdout.flush()
-    say(f"Exported {counted(count, 'change')}.", err=True)
+    inside = f", with {pieces:,} more that were pieces of their values" if pieces > 0 else ""
+    say(f"Exported {counted(count, 'change')}{inside}.", err=True)
 
 
 def _databases(settings: ArsCliSettings) -> list[str]:

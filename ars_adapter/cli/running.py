@@ -33,7 +33,8 @@ def run_accounts(settings: ArsCliSettings, serve: Serve, *, only: str | None = N
     if left:
         raise CommandFailed(
             f"stopped, but not all is mirrored (accounts: {len(left)}). "
-            f"Keep {accounts.settings.data}, and start again on it before any restore"
+            f"Keep {accounts.settings.data}, and start again on it before any restore. "
+            "For a fenced account, use `ars export-unmirrored`"
         )
     log.info("stopped")
 

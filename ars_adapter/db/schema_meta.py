@@ -1,12 +1,15 @@
 """The `schema_meta` table: the file's version, epoch and other facts. It is never mirrored."""
 
+import logging
 import secrets
 from typing import Any
 
 from ars_adapter.db.queries import Queryable, scalar
 from ars_adapter.model import migrations
 from ars_adapter.model.errors import FormatTooNew
-from reservoir import Reservoir, ReservoirError, Transaction
+from reservoir import CapacityRefused, Reservoir, ReservoirError, StorageFailed, Transaction
+
+log = logging.getLogger(__name__)
 
 
 def read(db: Queryable) -> dict[str, Any]:
@@ -27,6 +30,7 @@ def prepare_database(reservoir: Reservoir, account: str) -> None:
     with reservoir.read() as db:
         version = _stored_version(db)
         stored_account = read(db)["account"] if version else account
+        present = {name for (name,) in db.execute("SELECT name FROM sqlite_schema")}
     if stored_account != account:
         raise ReservoirError(
             "conflict", f"this database belongs to account {stored_account}, not {account}"
@@ -41,6 +45,19 @@ def prepare_database(reservoir: Reservoir, account: str) -> None:
             if "account" not in read(tx):
                 identity = {"account": account, "store_id": secrets.token_hex(16)}
                 write(tx, **identity, epoch=0, base_seq=0, watermark=0, collected_seq=0)
+            if not version:
+                _add_indexes(tx)
+    if version and migrations.INDEXES.keys() - present:
+        try:
+            with reservoir.transaction() as tx:
+                _add_indexes(tx)
+        except (CapacityRefused, StorageFailed) as error:
+            log.warning("account %s: claims are slower until it is next opened: %s", account, error)
+
+
+def _add_indexes(tx: Transaction) -> None:
+    for name, columns in migrations.INDEXES.items():
+        tx.execute(f"CREATE INDEX IF NOT EXISTS {name} ON {columns}")
 
 
 def _stored_version(db: Queryable) -> int:

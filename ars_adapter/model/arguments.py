@@ -86,7 +86,7 @@ class Signature:
         try:
             checked = msgspec.structs.asdict(msgspec.convert(given, self._struct))
         except msgspec.ValidationError as error:
-            raise InvalidRequest(_field_first(str(error))) from None
+            raise InvalidRequest(self._with_choices(_field_first(str(error)))) from None
         if "provenance" in checked:
             actor = checked["provenance"].get("actor")
             if not isinstance(actor, str) or not 0 < len(actor) <= MAX_LABEL_CHARACTERS:
@@ -94,6 +94,11 @@ class Signature:
                     f"provenance.actor: must be a string of 1 to {MAX_LABEL_CHARACTERS} characters"
                 )
         return checked
+
+    def _with_choices(self, message: str) -> str:
+        field = self.json_schema()["properties"].get(message.partition(":")[0], {})
+        choices = [word for kind in field.get("anyOf", [field]) for word in kind.get("enum", ())]
+        return f"{message}; it takes {', '.join(choices)}" if choices else message
 
 
 def _field_first(message: str) -> str:

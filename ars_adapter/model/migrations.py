@@ -160,12 +160,13 @@ ITEM_RANK = """CASE
     ELSE 9223372036854775807 END"""
 _BEST_FIRST = f"{ITEM_STATUS}, {ITEM_RANK}, created_at_ms, id"
 
-_VERSION_2 = (
-    f"CREATE INDEX ix_board_items_next ON board_items ({_BEST_FIRST})",
-    f"CREATE INDEX ix_board_items_next_in_workstream ON board_items (workstream, {_BEST_FIRST})",
-)
+# These serve only speed, so they belong to no version: a file on a full disk does without them.
+INDEXES = {
+    "ix_board_items_next": f"board_items ({_BEST_FIRST})",
+    "ix_board_items_next_in_workstream": f"board_items (workstream, {_BEST_FIRST})",
+}
 
-STEPS: list[tuple[str, ...]] = [_VERSION_1, _VERSION_2]
+STEPS: list[tuple[str, ...]] = [_VERSION_1]
 
 
 def schema_version() -> int:

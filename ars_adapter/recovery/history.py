@@ -3,6 +3,7 @@
 klappy://canon/constraints/ars-bounded-storage#P5
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -73,12 +74,11 @@ class History:
     def _walk_epoch(
         self, epoch: int, seq: int, end: int | None, needed: int
     ) -> Iterator[Changes | ObjectDamaged]:
-        tails = [
-            tail
-            for tail in self.tails
-            if tail.epoch == epoch and tail.reaches > seq and (end is None or tail.first <= end)
-        ]
+        tails = [one for one in self.tails if one.epoch == epoch and one.first <= (end or math.inf)]
         # In version 1, objects overlap after a crash, so another may stand in for a damaged one.
+        # They also do if two copies wrote, so those that overlap the first are read to compare.
+        start = min([seq + 1, *(tail.first for tail in tails if tail.reaches > seq)])
+        tails = [tail for tail in tails if tail.reaches >= start]
         damaged: dict[Tail, ObjectDamaged] = {}
         previous: Changes | None = None
         for tail, found in zip(tails, in_parallel(self._read, tails), strict=True):
@@ -93,7 +93,9 @@ class History:
             last = found.last if end is None else min(found.last, end)
             if last > seq or found.end:
                 yield _between(found, seq, last)
-                seq, previous = last, found
+                seq = last
+            if previous is None or found.last > previous.last:
+                previous = found
         yield from self._gap(epoch, seq, needed, damaged if seq != end else {})
 
     def _read(self, tail: Tail) -> Changes | ObjectDamaged:

@@ -5,13 +5,14 @@ klappy://canon/constraints/ars-bounded-storage#P5
 
 import math
 from datetime import UTC, datetime
+from itertools import takewhile
 from typing import IO, NamedTuple, Self
 
 from ars_adapter.model.errors import ObjectDamaged, ObjectMissing
 from ars_adapter.model.progress import Progress
 from ars_adapter.objects.formats import Manifest, read_manifest
 from ars_adapter.objects.layout import MANIFEST, SnapshotId
-from ars_adapter.objects.tails import Commit, End
+from ars_adapter.objects.tails import Changes, Commit, End
 from ars_adapter.recovery.history import History
 from reservoir import InvalidRequest, ReservoirError
 
@@ -31,7 +32,7 @@ class Until(NamedTuple):
         if isinstance(until, datetime) and until.tzinfo:
             return cls(at_ms=round(until.timestamp() * 1000))
         raise InvalidRequest(
-            "until must be the number of a change, or a time with its zone, as in 2026-01-31T12:00Z"
+            "until must be a change's number, from 1, or a time with its zone: 2026-01-31T12:00Z"
         )
 
     def includes(self, seq: int, at_ms: int) -> bool:
@@ -42,6 +43,7 @@ class Plan(NamedTuple):
     manifest: Manifest | None  # None if the changes are replayed from an empty store
     last: Commit  # If no change follows the snapshot, its time stands in.
     end: End | None  # the mark that follows the last change, if one does
+    is_cut: bool  # whether the objects hold later changes
     warnings: list[str]
 
 
@@ -56,32 +58,31 @@ def make_plan(history: History, until: Until, spool: IO[bytes], progress: Progre
     damaged = [error for error in passed_over.values() if type(error) is ObjectDamaged]
     epoch, *taken = manifest.snapshot if manifest else (1, 0, 0)
     start = last = Commit(*taken)
-    end = None
+    end, is_cut = None, False
     # Even an unfinished snapshot proves that the history went as far as it does.
     at_least = max((snapshot.seq_high for snapshot in passed_over), default=0)
-    for found in history.walk(epoch, last.last, at_least) if last.last < until.seq else ():
+    for found in history.walk(epoch, last.last, at_least):
         if isinstance(found, ObjectDamaged):
-            raise _explained(found, history, until, last.last, passed_over)
-        end, is_cut = found.end, False
-        for commit in found.commits:
-            if is_cut := not until.includes(*commit):
+            if is_cut := last.last == until.seq:
                 break
-            last = commit
+            raise _explained(found, history, until, last.last, passed_over)
+        included = list(takewhile(lambda commit: until.includes(*commit), found.commits))
+        last, end = included[-1] if included else last, found.end
         spool.writelines(line + b"\n" for line in found.lines[: last.last + 1 - found.first])
         progress("fetch changes", last.last - start.last, None)
-        if is_cut or last.last == until.seq:
+        if is_cut := included != found.commits:
             break
-    else:
-        if last.last < until.seq < math.inf:
-            detail = f"the objects end at change {last.last:,}, before change {until.seq:,}"
-            raise ReservoirError("not_found", detail)
+    if not is_cut and last.last < until.seq < math.inf:
+        detail = f"the objects end at change {last.last:,}, before change {until.seq:,}"
+        raise ReservoirError("not_found", detail)
     warnings = [f"{error.detail}; an older snapshot was used" for error in damaged if manifest]
     warnings += [f"{error.detail}; the changes stood in" for error in damaged if not manifest]
     if last.last == 0:
-        if until != Until():
-            raise ReservoirError("not_found", "no whole write of the account is as early as that")
+        if is_cut and isinstance(found, Changes):
+            first = f"change {found.commits[0].last:,}, at {time_text(found.commits[0].at_ms)}"
+            raise ReservoirError("not_found", f"that is before the account's first write: {first}")
         warnings.append("the objects hold no snapshot and no change, so the store is empty")
-    return Plan(manifest, last, end, warnings)
+    return Plan(manifest, last, end, is_cut, warnings)
 
 
 def _newest_manifest(

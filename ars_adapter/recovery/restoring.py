@@ -17,7 +17,7 @@ from ars_adapter.model.errors import local_files
 from ars_adapter.model.progress import Progress, no_progress
 from ars_adapter.model.settings import check_account
 from ars_adapter.model.tables import MIRRORED, ROTATING
-from ars_adapter.objects import Location, open_objects
+from ars_adapter.objects import Location, formats, open_objects
 from ars_adapter.objects.layout import Layout, Tail
 from ars_adapter.objects.tails import End
 from ars_adapter.recovery.history import History
@@ -28,6 +28,7 @@ from reservoir.files import Sidecars, sync_path
 
 log = logging.getLogger(__name__)
 
+_GIVEN_UP = "account %s went back to change %d, and gave up the later ones, through at least %d"
 _NOT_HANDED_OVER = (
     "account %s was not handed over, so any write that its last owner accepted after change %d "
     "(%s) is not in this store. If that database still exists, `ars export-unmirrored` saves them"
@@ -82,13 +83,16 @@ def restore(
             # Closing may leave commits in the -wal file. A backup is one file, whole and synced.
             reservoir.backup(whole := scratch.with_name("whole"))
         missing = _absent(layout, referenced, progress)
+        given_up = history.summary().last if plan.is_cut and not copy else None
         _require_free(target)
         if not copy:
             # This comes last, so that a restore that fails fences no store.
-            if until is None:
+            if not plan.is_cut:
                 _end_epoch(history, plan)
             if not epochs.claim(layout, epoch, store_id, plan.last.last):
-                raise ReservoirError("conflict", "another restore of the account finished first")
+                raise ReservoirError(
+                    "conflict", "another restore, or the owner, took the account first"
+                )
         _clear_sidecars(target, epoch)
         os.link(whole, target)  # Unlike a rename, this never replaces.
         sync_path(target.parent)
@@ -102,13 +106,16 @@ def restore(
         handed_over=plan.end is not None and plan.end.by == "owner",
         last_change_at=plan.last.at_ms / 1000 or None,
     )
-    if not (report.handed_over or copy or until):
+    if given_up:
+        log.warning(_GIVEN_UP, account, plan.last.last, max(given_up.last, plan.last.last + 1))
+    elif not (report.handed_over or copy):
         log.warning(_NOT_HANDED_OVER, account, report.last_seq, time_text(plan.last.at_ms))
     return report
 
 
 def _begin_epoch(tx: Transaction, epoch: int, plan: Plan) -> None:
     schema_meta.write(tx, epoch=epoch, base_seq=plan.last.last, watermark=plan.last.last)
+    schema_meta.write(tx, objects_version=formats.VERSION)
     if plan.manifest:
         record(tx, plan.manifest)
         schema_meta.write(tx, collected_seq=plan.manifest.snapshot.seq_high)

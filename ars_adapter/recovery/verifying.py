@@ -3,6 +3,7 @@
 klappy://canon/constraints/ars-bounded-storage#P5
 """
 
+import os
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +22,7 @@ from ars_adapter.objects import Location, formats, open_objects
 from ars_adapter.objects.layout import MANIFEST, Layout
 from ars_adapter.recovery.audit import Audit
 from ars_adapter.recovery.history import History
-from ars_adapter.recovery.planning import Until
+from ars_adapter.recovery.planning import Until, make_plan
 from ars_adapter.recovery.rebuild import rebuilt, scratch_beside
 from reservoir import Reader, ReservoirError
 
@@ -62,6 +63,19 @@ def verify_store(account: Account, alarm: Alarm, progress: Progress) -> VerifyRe
     if report.ok:
         account.note(verify_succeeded_at_ms=account.now_ms())
     return report
+
+
+def can_be_restored(account: Account, progress: Progress) -> bool:
+    """Whether the objects that a restore must read are sound, and go as far as the watermark."""
+    audit = Audit(account.objects, progress)
+    try:
+        with Path(os.devnull).open("wb") as nowhere:
+            plan = make_plan(History(account.objects), Until(), nowhere, progress)
+    except ObjectDamaged:
+        return False
+    if plan.manifest:
+        audit.check_snapshots({plan.manifest.snapshot: None})
+    return not (audit.problems or plan.warnings) and plan.last.last == account.meta()["watermark"]
 
 
 def _verify_objects(objects: Layout, beside: Path, progress: Progress) -> VerifyReport:

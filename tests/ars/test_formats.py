@@ -1,6 +1,7 @@
 """What a release has stored, every later one reads. What a later one stored is refused."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 
 import apsw
@@ -8,6 +9,7 @@ import pytest
 
 from ars_adapter import restore, verify
 from ars_adapter.model import migrations
+from ars_adapter.model.errors import ObjectsUnreachable
 from ars_adapter.model.tables import MIRRORED
 from ars_adapter.objects import formats
 from ars_adapter.objects.layout import Tail
@@ -62,6 +64,34 @@ def test_two_histories_that_version_1_let_in_are_not_spliced(ars, bucket, restor
     assert "--until 3`" in caught.value.action
 
 
+def test_a_fork_of_version_1_is_seen_across_a_snapshot(ars, bucket, restored):
+    fill_log(ars, 3)
+    ars.alarm()
+    plant_version_1(ars, bucket, 1, "uvwxyz")
+    with refused("storage_corrupt", "two copies"):
+        restored()
+
+
+@pytest.mark.parametrize("epoch", [1, 2])
+def test_a_claim_whose_answer_was_lost_around_an_upgrade_is_still_its_own(
+    ars, bucket, restored, monkeypatch, epoch
+):
+    def lose_the_answer(operation, key):
+        if operation == "create" and key == ars._account.objects.epoch_key(epoch):
+            raise ObjectsUnreachable(key, "timed out")
+
+    bucket.after = lose_the_answer
+    for version in (1, 2)[:epoch]:
+        fill_log(ars, 1)
+        with monkeypatch.context() as patch, suppress(ObjectsUnreachable):
+            patch.setattr(formats, "VERSION", version)
+            ars.alarm()
+    assert ars.status().epoch == epoch - 1
+    bucket.after = lambda *_: None
+    ars.alarm()
+    assert contents(restored()) == contents(ars)
+
+
 def test_a_store_leaves_an_epoch_of_version_1_so_that_no_older_release_restores_it_short(
     ars, bucket, restored, monkeypatch
 ):
@@ -69,6 +99,8 @@ def test_a_store_leaves_an_epoch_of_version_1_so_that_no_older_release_restores_
     with monkeypatch.context() as patch:
         patch.setattr(formats, "VERSION", 1)
         ars.alarm()
+    bucket.calls.clear()
+    assert (ars.verify().ok, bucket.written()) == (True, [])  # It may be only a copy of the file.
     fill_log(ars, 1)
     assert ars.alarm().took_snapshot
     assert (ars.status().epoch, contents(restored(copy=True))) == (2, contents(ars))

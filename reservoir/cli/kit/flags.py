@@ -40,7 +40,7 @@ class _SettingFlag(click.Option):
         if self.setting.required:
             return {"required": "required"}
         default, value_type = self.section.default(str(self.name)), self.setting.value_type
-        if default or value_type.metavar.endswith("|off"):
+        if (default and not self.setting.is_secret) or value_type.metavar.endswith("|off"):
             return {"default": value_type.show(default)}
         return {}
 

@@ -52,10 +52,12 @@ def test_nothing_that_a_stale_store_writes_late_can_damage_a_restore(old, bucket
     def restore_just_after_its_check(operation, key):
         if operation == "create":
             bucket.before = lambda *_: None
-            # With `until` it leaves no end mark, so nothing stops the upload that is under way.
-            until = old.status().watermark
+            # Going back leaves no end mark, so nothing stops the upload that is under way.
             successors.append(restored(until, retention=ResidentWindow(max_rows=20)))
 
+    until = old.status().watermark
+    fill_log(old, 1, "given up")
+    old.alarm()
     fill_log(old, 20, "stale")
     bucket.before = restore_just_after_its_check
     with_a_snapshot = old.alarm(full=True)

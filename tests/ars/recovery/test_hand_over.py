@@ -59,14 +59,18 @@ def test_a_hand_over_beside_the_owner_stops_it_and_brings_every_write(
     assert everything(owner)[2][-1]["data"] == "late"
 
 
-def test_a_store_that_has_handed_over_rests_and_says_the_same_again(owner, bucket, clock, restored):
-    last_seq = owner.hand_over()
+def test_a_store_that_has_handed_over_rests_and_says_how_things_stand(
+    owner, bucket, clock, restored
+):
+    assert owner.hand_over() == owner.hand_over()
     fill_log(new := restored(), 1)
     new.alarm()
     clock.advance(2 * DAY)
     bucket.calls.clear()
     assert not any(vars(owner.alarm()).values())
-    assert (owner.hand_over(), bucket.calls) == (last_seq, [])
+    assert bucket.calls == []
+    with refused("conflict", "restored elsewhere already"):
+        owner.hand_over()
     assert owner.status().snapshot_overdue_seconds == 0
     assert owner.verify().ok
 
@@ -92,14 +96,16 @@ def test_the_next_alarm_finishes_an_interrupted_hand_over(owner, bucket, open_st
     assert attempt().handed_over
 
 
-def test_the_time_between_two_owners_costs_no_lease(open_store, restored, clock):
+@pytest.mark.parametrize("jump_seconds", [0, 3600])
+def test_the_time_between_two_owners_costs_no_lease(open_store, restored, clock, jump_seconds):
     settings = ArsSettings(session_timeout_seconds=100, lease_ttl_seconds=100)
     old = open_store(settings=settings)
     check_in(old, "login")
     clock.advance(60)
-    old.hand_over()
+    clock.jump_wall(jump_seconds)
+    last_seq = old.hand_over()
     clock.advance(DAY)
-    new = restored(settings=settings)
+    new = restored(last_seq, settings=settings)
     assert new.alarm().expired_records == 0
     clock.advance(39)
     assert new.alarm().expired_records == 0
@@ -117,6 +123,47 @@ def test_the_end_mark_shows_a_missing_last_change_and_the_old_store_mends_it(
     assert owner.alarm(full=True).took_snapshot
     assert attempt().handed_over
     assert contents(tmp_path / "new.db") == contents(owner)
+
+
+@pytest.mark.parametrize("kind", ["changes", "snapshots"])
+def test_a_hand_over_mends_the_objects_that_the_restore_would_fail_on(
+    owner, bucket, restored, kind
+):
+    owner.alarm()
+    bucket.lose(bucket.listed(f"{kind}/")[-1])
+    owner.hand_over()
+    assert contents(restored()) == contents(owner)
+
+
+def test_objects_that_are_lost_after_a_hand_over_can_be_started_afresh(owner, bucket, attempt):
+    owner.hand_over()
+    for key in bucket.listed("changes/") + bucket.listed("snapshots/") + bucket.listed("epochs/"):
+        bucket.lose(key)
+    with refused("storage_io", "not here"):
+        owner.hand_over()
+    owner.alarm(afresh=True)
+    assert attempt().handed_over
+
+
+@pytest.mark.parametrize("is_idle", [False, True])
+def test_a_restore_that_fails_at_its_last_step_leaves_the_owner_in_charge(
+    owner, bucket, attempt, restored, is_idle
+):
+    def fail_the_claim(operation, key):
+        if operation == "create" and key.startswith("epochs/"):
+            bucket.before = lambda *_: None
+            raise ObjectsUnreachable(key, "down")
+
+    if is_idle:
+        owner.alarm()
+    bucket.before = fail_the_claim
+    with refused("storage_io"):
+        attempt()
+    with refused("storage_io", "left unfinished"):
+        owner.alarm()
+    fill_log(owner, 1)
+    owner.alarm()
+    assert contents(restored()) == contents(owner)
 
 
 def test_a_restore_without_a_hand_over_warns_and_the_old_store_exports_the_rest(

@@ -57,7 +57,7 @@ def test_a_point_that_is_not_in_the_objects_is_refused_with_what_is(
 ):
     with refused("not_found", f"end at change {states[-1][0]}"):
         restored(states[-1][0] + 1)
-    with refused("not_found", "as early as that"):
+    with refused("not_found", f"first write: change {states[0][0]}"):
         restored(at(1e9))
     clock.advance(DAY)
     ars.alarm()
@@ -65,6 +65,15 @@ def test_a_point_that_is_not_in_the_objects_is_refused_with_what_is(
         with refused("not_found", f"go back to change {states[2][0]}"):
             restored(until)
     assert len(bucket.listed("epochs/")) == 1
+
+
+def test_a_restore_says_what_it_gives_up_and_is_a_plain_one_if_that_is_nothing(
+    ars, states, restored, caplog
+):
+    restored(at(4e9))
+    assert "was not handed over" in caplog.messages[-1]
+    restored(states[3][0])
+    assert caplog.messages[-1].endswith(f"through at least {states[-1][0]}")
 
 
 @pytest.mark.parametrize("until", [0, True, 1.5, "5", datetime(2026, 1, 1)])
