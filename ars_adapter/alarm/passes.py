@@ -159,10 +159,8 @@ class Alarm:
         self._confirmed_at_ms = now_ms
         if role:  # So any pass finishes a hand-over that was interrupted.
             epochs.prepare_upload(account)
-            epoch, end = (
-                account.meta()["epoch"],
-                End("owner", known.get("refused_since_ms", now_ms)),
-            )
+            epoch = account.meta()["epoch"]
+            end = End("owner", known.get("refused_since_ms", now_ms))
             if epoch and not epochs.mark_end(account.objects, epoch, seq, end):
                 epochs.fence(account, epochs.DIVERGED)
             account.note(role="left")

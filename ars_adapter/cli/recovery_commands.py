@@ -18,12 +18,11 @@ from ars_adapter.cli.settings import (
     LocationSection,
     ObjectsSection,
 )
-from ars_adapter.model.settings import ACCOUNT_NAME
 from ars_adapter.objects.layout import Layout, accounts_in
 from ars_adapter.recovery import restoring, verifying
 from ars_adapter.recovery.history import History
 from ars_adapter.recovery.planning import time_text
-from ars_adapter.server.settings import SUFFIX, database_path
+from ars_adapter.server.settings import accounts_on_disk, database_path
 from reservoir import ReservoirError
 from reservoir.cli.kit.exits import EXIT_FAILED, EXIT_USAGE, CommandFailed
 from reservoir.cli.kit.progress import shown_progress
@@ -181,8 +180,8 @@ def export_unmirrored(settings: ArsCliSettings) -> None:
 
 
 def _databases(settings: ArsCliSettings) -> list[str]:
-    paths = settings.data.glob(f"*{SUFFIX}") if settings.data else ()
-    return sorted(path.stem for path in paths if ACCOUNT_NAME.fullmatch(path.stem))
+    is_there = settings.data and settings.data.is_dir()
+    return sorted(accounts_on_disk(settings.data)) if is_there else []
 
 
 def _for_each(

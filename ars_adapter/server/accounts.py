@@ -9,11 +9,11 @@ from typing import Any, Self
 from ars_adapter.model.settings import check_account
 from ars_adapter.nouns.registry import TOOLS, check_call
 from ars_adapter.server.schedule import EXPIRIES_AT_ONCE, Schedule
-from ars_adapter.server.settings import SUFFIX, ServerSettings, database_path
+from ars_adapter.server.settings import ServerSettings, accounts_on_disk, database_path
 from ars_adapter.server.slots import Slots
 from ars_adapter.server.tenant import READS_AT_ONCE, WRITES_AT_ONCE, Tenant
 from ars_adapter.server.waits import is_set_within
-from reservoir import InvalidRequest, ReservoirError
+from reservoir import ReservoirError
 
 log = logging.getLogger(__name__)
 
@@ -210,11 +210,7 @@ class Accounts:
             self._start_alarms(self._tenant(name))
 
     def _names_on_disk(self) -> set[str]:
-        names = set()
-        for path in self.settings.data.iterdir():
-            if path.suffix == SUFFIX:
-                with suppress(InvalidRequest):
-                    names.add(check_account(path.stem))
+        names = accounts_on_disk(self.settings.data)
         return names if self._only is None else names & {self._only}
 
 

@@ -5,17 +5,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ars_adapter.alarm.epochs import require_new
-from ars_adapter.model.settings import DAY_SECONDS, ArsSettings, ResidentWindow
+from ars_adapter.model.settings import ACCOUNT_NAME, DAY_SECONDS, ArsSettings, ResidentWindow
 from ars_adapter.objects import Location, open_objects
 from ars_adapter.objects.layout import Layout
 from ars_adapter.store import ArsStore
 from reservoir import Clock, Limits
 
-SUFFIX = ".db"
+_SUFFIX = ".db"
 
 
 def database_path(data: Path, account: str) -> Path:
-    return data / f"{account}{SUFFIX}"
+    return data / f"{account}{_SUFFIX}"
+
+
+def accounts_on_disk(data: Path) -> set[str]:
+    stems = (path.stem for path in data.iterdir() if path.suffix == _SUFFIX)
+    return set(filter(ACCOUNT_NAME.fullmatch, stems))
 
 
 @dataclass(frozen=True, kw_only=True)
