@@ -209,9 +209,30 @@ def test_one_streams_damaged_settings_cost_no_other_its_own(path, opened, new, f
             buffer.stream(name, limits=Limits(min_share=0.1)).append(name)
     opened(min_share=files_share).close()
     by_hand(path, "UPDATE reservoir_streams SET own_settings = '{x' WHERE name = 'b'")
-    assert salvage(path, new).losses == ["the settings of the stream b are lost; set them again"]
+    [loss] = salvage(path, new).losses
+    assert loss.startswith("the settings of the stream b are lost")
     with Reservoir.open(new) as buffer:
         assert [buffer.stream(name).snapshot().floor_rows for name in "abc"] == [10, floor, 10]
+
+
+@pytest.mark.parametrize(
+    "stream, damage",
+    [
+        (None, "UPDATE reservoir_ledger SET settings = '{x'"),
+        (None, "DELETE FROM reservoir_ledger"),
+        ("b", "UPDATE reservoir_streams SET own_settings = '{x'"),
+        ("b", "DELETE FROM reservoir_streams"),
+    ],
+)
+def test_a_pause_that_is_lost_with_the_settings_is_mentioned(path, opened, new, stream, damage):
+    with opened() as buffer:
+        buffer.stream("b").append(b"held back")
+        buffer.pause("delivery", stream=stream)
+    by_hand(path, damage)
+    losses = salvage(path, new).losses
+    with Reservoir.open(new) as buffer:
+        assert not any(each.delivery_paused_at for each in buffer.snapshot().streams.values())
+    assert "any pause" in "".join(losses)
 
 
 def test_settled_events_stay_settled_when_their_states_are_lost(path, clock, new):

@@ -89,7 +89,9 @@ def _keep_settings_that_hold(db: Database, report: Report) -> None:
     lost = [name for name, settings in found if not try_out(name, settings)]
     for name in lost:
         try_out(name, "{}")
-        report.losses.append(f"the settings of the stream {name} are lost; set them again")
+        report.losses.append(
+            f"the settings of the stream {name} are lost, with any pause of its own; set them again"
+        )
 
 
 def _settings_hold(db: Database) -> bool:
@@ -106,4 +108,7 @@ def _is_new_name(name: object, taken: set[str]) -> bool:
 
 def _settings_lost(owner: str | None) -> str:
     advice = "" if owner else ". If this was an outbox, salvage it again with --owner"
-    return f"the file's limits and retention are lost, and are now the defaults{advice}"
+    return (
+        "the file's limits and retention are lost, and are now the defaults. "
+        f"With them any pause of the whole file is lost{advice}"
+    )

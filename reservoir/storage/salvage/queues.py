@@ -79,7 +79,9 @@ class Queues:
         dropped = {row.rowid for row in catalog.named("reservoir_dropped") or ()}
         for number in sorted(found.keys() - known - dropped):
             name = ledger.add_stream(self._db, number)
-            self._report.losses.append(f"a stream's name and settings are lost; it is now {name}")
+            self._report.losses.append(
+                f"a stream's name, settings and any pause of its own are lost; it is now {name}"
+            )
         self._books.load_streams(self._db)
         return found
 
