@@ -11,6 +11,7 @@ from ars_adapter.objects.layout import Layout
 from reservoir import InvalidRequest, ReservoirError
 from reservoir.cli.kit.exits import CommandFailed
 from reservoir.cli.kit.progress import shown_progress
+from reservoir.cli.kit.standard_streams import InputFile, required_output
 from reservoir.cli.kit.terminal import printable
 
 
@@ -34,7 +35,7 @@ def snapshot(settings: ArsCliSettings, afresh: bool) -> None:
 
 
 @click.command(cls=ArsCommand, sections=ACCOUNT_SECTIONS + ALARM_SECTIONS)
-@click.argument("file", type=click.File("rb"))
+@click.argument("file", type=InputFile())
 def import_legacy(settings: ArsCliSettings, file: IO[bytes]) -> None:
     """Import an old ars_state_v1 value into a new account, and mirror it.
 
@@ -63,9 +64,10 @@ def import_legacy(settings: ArsCliSettings, file: IO[bytes]) -> None:
 @click.command(cls=ArsCommand, sections=ACCOUNT_SECTIONS)
 def board_export(settings: ArsCliSettings) -> None:
     """Print the board as Markdown."""
+    output = required_output()
     with open_existing(settings, settings.account) as store:
         markdown: str = store.board.export()["markdown"]
-    click.echo(markdown.encode(), nl=False)
+    click.echo(markdown.encode(), output, nl=False)
 
 
 def _describe(report: legacy.ImportReport, state: legacy.LegacyState) -> None:

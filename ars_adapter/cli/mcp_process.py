@@ -8,12 +8,14 @@ from ars_adapter.cli.settings import ArsCliSettings
 from ars_adapter.server.accounts import Accounts
 from ars_adapter.server.calls import max_request_bytes
 from ars_adapter.server.mcp import require_sdk
+from reservoir.cli.kit.standard_streams import required_output
 from reservoir.cli.kit.stopping import StopRequest
 
 log = logging.getLogger(__name__)
 
 
 def run(settings: ArsCliSettings) -> None:
+    required_output()
     require_sdk()
     run_accounts(settings, partial(_serve, settings.account), only=settings.account)
 

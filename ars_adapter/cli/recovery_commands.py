@@ -1,7 +1,6 @@
 """The commands that move an account, get it back, or prove that this would work."""
 
 import re
-import sys
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 
@@ -26,6 +25,7 @@ from ars_adapter.server.settings import accounts_on_disk, database_path
 from reservoir import ReservoirError
 from reservoir.cli.kit.exits import EXIT_FAILED, EXIT_USAGE, CommandFailed
 from reservoir.cli.kit.progress import shown_progress
+from reservoir.cli.kit.standard_streams import required_output
 from reservoir.cli.kit.terminal import counted
 from reservoir.cli.kit.values import MOMENT
 
@@ -168,13 +168,13 @@ def export_unmirrored(settings: ArsCliSettings) -> None:
 
     After a store is fenced, they are the writes that the account's new owner lacks.
     """
-    count = 0
+    output, count = required_output().buffer, 0
     with open_existing(settings, settings.account) as store:
         for change in store.unmirrored():
-            sys.stdout.buffer.write(msgspec.json.encode(change) + b"\n")
+            output.write(msgspec.json.encode(change) + b"\n")
             count += 1
         pieces = store.status().mirror_lag_events - count
-    sys.stdout.flush()
+    output.flush()
     inside = f", with {pieces:,} more that were pieces of their values" if pieces > 0 else ""
     say(f"Exported {counted(count, 'change')}{inside}.", err=True)
 

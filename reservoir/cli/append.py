@@ -24,6 +24,7 @@ from reservoir import (
 )
 from reservoir.api.asynchronous import engine_of
 from reservoir.cli.kit.exits import EXIT_INTERRUPTED, CommandFailed
+from reservoir.cli.kit.standard_streams import InputFile
 from reservoir.cli.kit.terminal import counted, progress_bars
 from reservoir.cli.kit.values import COUNT, DURATION, TEXT
 from reservoir.cli.settings import (
@@ -53,7 +54,7 @@ STORED_SECTIONS = (DurabilitySection, LimitsSection, CompressionSection, Retenti
 
 
 @click.command(cls=ReservoirCommand, sections=STORED_SECTIONS)
-@click.argument("file", type=click.File("rb"))
+@click.argument("file", type=InputFile())
 @stream_option
 @click.option(
     "--format",

@@ -1,6 +1,5 @@
 """How the commands print events. Only `--raw` lets an event's own control characters out."""
 
-import sys
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -9,6 +8,7 @@ from msgspec.structs import asdict
 
 from reservoir import Event
 from reservoir.cli.kit.exits import CommandFailed
+from reservoir.cli.kit.standard_streams import required_output
 from reservoir.cli.kit.terminal import printable
 from reservoir.cli.kit.values import COUNT
 from reservoir.model.events import is_damaged, time_text
@@ -34,7 +34,7 @@ def show_options(command: Command) -> Command:
 def check_show_options(as_json: bool, raw: bool) -> None:
     if raw and as_json:
         raise click.UsageError("choose one of --raw and --json")
-    if raw and sys.stdout.isatty():
+    if raw and required_output().isatty():
         raise click.UsageError("an event's bytes could command this terminal; redirect --raw")
 
 

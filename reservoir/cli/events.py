@@ -1,7 +1,6 @@
 """`reservoir events`: find events in any state, replay them, and move them between files."""
 
 import signal
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -20,6 +19,7 @@ from reservoir.cli import event_text
 from reservoir.cli.append import STORED_SECTIONS
 from reservoir.cli.event_text import Command, json_lines_option, limit_option
 from reservoir.cli.kit.exits import EXIT_INTERRUPTED, CommandFailed
+from reservoir.cli.kit.standard_streams import InputFile, required_output
 from reservoir.cli.kit.terminal import counted, printable, size_text
 from reservoir.cli.kit.values import COUNT, DURATION, MOMENT, NAMES, VERBATIM
 from reservoir.cli.settings import STREAM, CliSettings
@@ -207,14 +207,14 @@ def _stopped(failure: CommandFailed, done: Replayed, times: str) -> CommandFaile
 @_filter_options
 def export(settings: CliSettings, **filters: Unpack[Filters]) -> None:
     """Write the events to standard output as JSON Lines, for `import`."""
-    count = 0
+    output, count = required_output().buffer, 0
     with settings.open_read_only() as buffer:
         try:
             for line in buffer.export_events(**filters):
-                sys.stdout.buffer.write(line)
+                output.write(line)
                 count += 1
         finally:
-            sys.stdout.buffer.flush()
+            output.flush()
         click.echo(f"Exported {counted(count, 'event')}.", err=True)
         states = filters["state"] or ()
         if "pending" in states and "replaying" not in states:
@@ -229,7 +229,7 @@ def _mention_claimed(buffer: Reservoir, stream: str | None) -> None:
 
 
 @events.command("import", cls=ReservoirCommand, sections=STORED_SECTIONS)
-@click.argument("file", type=click.File("rb"))
+@click.argument("file", type=InputFile())
 @click.option("--trust", is_flag=True, help="Sign events that the file says passed a door's proof.")
 @_wait_option
 def import_(settings: CliSettings, file: BufferedReader, trust: bool, wait_seconds: float) -> None:

@@ -7,6 +7,7 @@ from typing import NoReturn, Self
 import click
 
 from reservoir.cli.kit.logs import fatal_line
+from reservoir.cli.kit.standard_streams import replace_closed_streams
 from reservoir.model.errors import REASONS, InvalidRequest, ReservoirError
 
 EXIT_FAILED = 1
@@ -37,6 +38,7 @@ class CommandFailed(Exception):
 
 
 def run_and_exit(group: click.Group, arguments: list[str] | None) -> NoReturn:
+    replace_closed_streams()
     style = {"log_format": "text"}  # a server's command changes it, as click's `obj`
     try:
         sys.exit(group.main(arguments, group.name, standalone_mode=False, obj=style))

@@ -60,6 +60,21 @@ def old_value(tmp_path):
     return tmp_path / "state.json"
 
 
+@pytest.mark.parametrize(
+    "name, arguments",
+    [
+        ("stdout", "export-unmirrored"),
+        ("stdout", "board-export"),
+        ("stdout", "mcp"),
+        ("stdin", "import-legacy -"),
+    ],
+)
+def test_a_command_that_needs_a_closed_stream_says_so(command, monkeypatch, name, arguments):
+    monkeypatch.setattr(sys, f"__{name}__", None)
+    ran = command(*arguments.split())
+    assert (ran.status, ran.err.endswith("put is closed\n")) == (1, True)
+
+
 def test_restore_brings_an_account_back_and_never_overwrites(command, mirrored, tmp_path):
     refusal = command("restore")
     assert (refusal.status, "never overwrites" in refusal.err) == (1, True)
