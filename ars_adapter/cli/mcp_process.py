@@ -8,6 +8,7 @@ from ars_adapter.cli.settings import ArsCliSettings
 from ars_adapter.server.accounts import Accounts
 from ars_adapter.server.calls import max_request_bytes
 from ars_adapter.server.mcp import require_sdk
+from reservoir.cli.kit.imports import lasting_imports
 from reservoir.cli.kit.standard_streams import required_output
 from reservoir.cli.kit.stopping import StopRequest
 
@@ -16,7 +17,8 @@ log = logging.getLogger(__name__)
 
 def run(settings: ArsCliSettings) -> None:
     required_output()
-    require_sdk()
+    with lasting_imports():
+        require_sdk()
     run_accounts(settings, partial(_serve, settings.account), only=settings.account)
 
 

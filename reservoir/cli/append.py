@@ -4,14 +4,13 @@ import os
 import re
 import signal
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from io import BufferedReader
 from pathlib import Path
 from typing import get_args
 
 import click
-from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
 from reservoir import (
     CapacityRefused,
@@ -24,8 +23,9 @@ from reservoir import (
 )
 from reservoir.api.asynchronous import engine_of
 from reservoir.cli.kit.exits import EXIT_INTERRUPTED, CommandFailed
+from reservoir.cli.kit.progress import shown_reading
 from reservoir.cli.kit.standard_streams import InputFile
-from reservoir.cli.kit.terminal import counted, progress_bars
+from reservoir.cli.kit.terminal import counted
 from reservoir.cli.kit.values import COUNT, DURATION, TEXT
 from reservoir.cli.settings import (
     CliSettings,
@@ -102,9 +102,8 @@ def append(
         if is_new:
             click.echo(f"Made the stream {name}.", err=True)
         load = _Load(stream, skip, key_prefix, wait_seconds, from_pipe=not file.seekable())
-        columns = BarColumn(), DownloadColumn(binary_units=True), "{task.description}"
-        with progress_bars(*columns, TimeRemainingColumn()) as progress:
-            load.run(_chunks(file, progress, load), format)
+        with shown_reading(os.fstat(file.fileno()).st_size or None) as show:
+            load.run(_chunks(file, show, load), format)
     click.echo(f"Appended {load.summary()}.")
 
 
@@ -248,9 +247,8 @@ def _is_safe_to_skip(body: bytes | None, problem: str) -> bool:
     return "trailing characters" not in problem and not _NOT_ONE_RECORD.search(body)
 
 
-def _chunks(file: BufferedReader, progress: Progress, load: _Load) -> Iterator[bytes]:
-    task = progress.add_task("", total=os.fstat(file.fileno()).st_size or None)
+def _chunks(file: BufferedReader, show: Callable[[int, str], None], load: _Load) -> Iterator[bytes]:
     # read1 returns what a pipe has now, where read would wait for a whole chunk.
     while chunk := file.read1(CHUNK_BYTES):
         yield chunk
-        progress.update(task, advance=len(chunk), description=counted(load.stored, "event"))
+        show(len(chunk), counted(load.stored, "event"))

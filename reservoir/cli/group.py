@@ -6,6 +6,7 @@ from reservoir.cli.append import append
 from reservoir.cli.dead_letters import dead_letters
 from reservoir.cli.events import events
 from reservoir.cli.kit.flags import CONTEXT_SETTINGS
+from reservoir.cli.kit.imports import lasting_imports
 from reservoir.cli.maintenance import backup, check, prune
 from reservoir.cli.salvage import salvage
 from reservoir.cli.settings import CliSettings
@@ -20,7 +21,8 @@ from reservoir.cli.work import work
 def serve(settings: CliSettings) -> None:
     """Take events over HTTP, for consumers or to forward."""
     # Imported here, so that no other command waits for aiohttp.
-    from reservoir.cli import server_process
+    with lasting_imports():
+        from reservoir.cli import server_process
 
     server_process.run(settings)
 

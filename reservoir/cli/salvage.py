@@ -9,7 +9,6 @@ from reservoir.cli.kit.progress import shown_progress
 from reservoir.cli.kit.terminal import counted, printable
 from reservoir.cli.settings import CliSettings
 from reservoir.cli.sources import ReservoirCommand
-from reservoir.storage.salvage import rescue
 
 
 @click.command(cls=ReservoirCommand)
@@ -20,6 +19,9 @@ def salvage(settings: CliSettings, destination: Path, owner: str | None) -> None
 
     DESTINATION is a new file, and the damaged one is only read. Exits with 1 if anything was lost.
     """
+    # Imported here, so that no other command waits for it.
+    from reservoir.storage.salvage import rescue
+
     with shown_progress() as progress:
         report = rescue.salvage(
             settings.path(), destination, owner=owner or None, progress=progress

@@ -253,11 +253,24 @@ def test_a_bug_is_one_line_too(cli, db, monkeypatch):
     assert "ZeroDivisionError" in outcome.err
 
 
-def test_only_serve_loads_the_http_libraries(db, buffer):
-    command = [sys.executable, "-X", "importtime", *COMMAND[1:], "status", "--db", db]
+def test_a_command_loads_no_slow_library_that_it_does_not_need(db, buffer):
+    command = [sys.executable, "-X", "importtime", *COMMAND[1:], "status", "--json", "--db", db]
     result = subprocess.run(command, capture_output=True, text=True, env=environment(), check=True)
     assert " reservoir.cli.status" in result.stderr
-    assert not any(name in result.stderr for name in ("aiohttp", "uvloop", "prometheus_client"))
+    slow = ("aiohttp", "uvloop", "prometheus_client", "rich", "apsw.ext")
+    assert [name for name in slow if f" {name}\n" in result.stderr] == []
+
+
+@pytest.mark.parametrize(
+    "arguments, shown", [("append a.jsonl", "1 event"), ("salvage new.db", "Copying events")]
+)
+def test_a_terminal_is_shown_bars(cli, db, buffer, monkeypatch, tmp_path, arguments, shown):
+    buffer.append(b"one")
+    (tmp_path / "a.jsonl").write_text("{}\n")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    outcome = cli(*arguments.split(), "--db", db)
+    assert (outcome.status, shown in outcome.err, "━" in outcome.err) == (0, True, True)
 
 
 def test_a_redrive_that_storage_stops_halfway_says_how_many_moved(cli, db, buffer, monkeypatch):

@@ -1,9 +1,4 @@
-"""What reaches the operator's terminal: safe text, readable figures and progress."""
-
-import sys
-
-from rich.console import Console
-from rich.progress import Progress, ProgressColumn
+"""What reaches the operator's terminal: safe text and readable figures."""
 
 
 def printable(text: str, *, keep: str = "") -> str:
@@ -14,12 +9,6 @@ def printable(text: str, *, keep: str = "") -> str:
         each if each.isprintable() or each in keep else each.encode("unicode_escape").decode()
         for each in text
     )
-
-
-def progress_bars(*columns: str | ProgressColumn) -> Progress:
-    """Bars on standard error, which vanish at the end. They show only on a terminal."""
-    console = Console(stderr=True)
-    return Progress(*columns, console=console, transient=True, disable=not sys.stderr.isatty())
 
 
 def counted(count: int, noun: str) -> str:

@@ -349,7 +349,8 @@ def test_starting_loads_no_slow_library_and_no_command_of_the_core():
     arguments = [sys.executable, "-X", "importtime", *COMMAND[1:], "--help"]
     loaded = subprocess.run(arguments, capture_output=True, text=True, check=True).stderr
     assert " reservoir.cli.kit.values" in loaded
-    assert not any(name in loaded for name in ("pydantic", "aiohttp", "reservoir.cli.group"))
+    slow = ("pydantic", "aiohttp", "rich", "reservoir.cli.group")
+    assert [name for name in slow if f" {name}\n" in loaded] == []
 
 
 def test_sighup_rotates_the_servers_tokens_and_a_bad_file_leaves_them(tmp_path):
