@@ -7,7 +7,7 @@ from ars_adapter.model.settings import ArsSettings, ResidentWindow
 from ars_adapter.nouns.noun import Tool
 from ars_adapter.nouns.registry import TOOLS
 from ars_adapter.recovery.restoring import RestoreReport, restore
-from ars_adapter.recovery.verifying import VerifyReport, verify
+from ars_adapter.recovery.verifying import VerifyReport
 from ars_adapter.store import ArsStore
 
 __all__ = [
@@ -22,5 +22,4 @@ __all__ = [
     "Tool",
     "VerifyReport",
     "restore",
-    "verify",
 ]

@@ -9,9 +9,11 @@ from reservoir.api.async_queue import AsyncStream
 from reservoir.api.async_transaction import AsyncReader, AsyncTransaction
 from reservoir.api.asynchronous import AsyncReservoir
 from reservoir.api.blocking import Reservoir
+from reservoir.api.consuming import ConsumeOptions
 from reservoir.api.queue import Stream
 from reservoir.api.transaction import Reader, Transaction
 from reservoir.model.errors import (
+    BodyMismatch,
     CapacityRefused,
     EventTooLarge,
     InvalidEvent,
@@ -24,6 +26,8 @@ from reservoir.model.errors import (
 )
 from reservoir.model.events import Event, Imported, NewEvent, Origin, Receipt, Replayed
 from reservoir.model.limits import Limits, Retention
+from reservoir.model.problems import ErrorResponse
+from reservoir.model.search import Filters
 from reservoir.model.snapshot import Delivery, Snapshot, StreamSnapshot
 from reservoir.storage.clock import Clock
 from reservoir.storage.sqlite.callers_sql import Rows
@@ -33,11 +37,15 @@ __all__ = [
     "AsyncReservoir",
     "AsyncStream",
     "AsyncTransaction",
+    "BodyMismatch",
     "CapacityRefused",
     "Clock",
+    "ConsumeOptions",
     "Delivery",
+    "ErrorResponse",
     "Event",
     "EventTooLarge",
+    "Filters",
     "Imported",
     "InvalidEvent",
     "InvalidRequest",

@@ -86,6 +86,7 @@ class AsyncReservoir(AsyncQueue):
     async def set_limits(
         self,
         limits: Limits | None = None,
+        *,
         retention: Retention | None = None,
         compression: Compression | None = None,
     ) -> None:

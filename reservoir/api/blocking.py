@@ -91,6 +91,7 @@ class Reservoir(Queue):
     def set_limits(
         self,
         limits: Limits | None = None,
+        *,
         retention: Retention | None = None,
         compression: Compression | None = None,
     ) -> None:

@@ -8,6 +8,8 @@ Handler = Callable[[Any], object]
 
 
 class ConsumeOptions(TypedDict, total=False):
+    """The keywords of `consume`."""
+
     until_empty: bool
     batch_events: int | None
     batch_bytes: int | None

@@ -7,13 +7,14 @@ from pathlib import Path
 import apsw
 import pytest
 
-from ars_adapter import restore, verify
+from ars_adapter import restore
 from ars_adapter.model import migrations
 from ars_adapter.model.errors import ObjectsUnreachable
 from ars_adapter.model.tables import MIRRORED
 from ars_adapter.objects import formats
 from ars_adapter.objects.layout import Tail
 from ars_adapter.objects.tails import read_tail
+from ars_adapter.recovery.verifying import verify
 from tests.ars.gates import LOCAL, tables_of
 from tests.ars.harness import contents, everything, fill_log, populate, query, refused
 

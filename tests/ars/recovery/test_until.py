@@ -4,7 +4,8 @@ from datetime import UTC, datetime
 
 import pytest
 
-from ars_adapter import restore, verify
+from ars_adapter import restore
+from ars_adapter.recovery.verifying import verify
 from tests.ars.harness import BY, DAY, contents, fill_log, populate, refused, whole_log
 
 
