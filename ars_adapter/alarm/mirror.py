@@ -92,7 +92,7 @@ class Mirror:
         self._uploaded.add(digest)
 
     def _upload_tail(self, epoch: int, changes: Changes) -> Changes:
-        """Give what the object holds. An earlier attempt, with fewer changes, may have landed."""
+        """Returns what the object holds, which is fewer changes if an earlier attempt landed."""
         objects, tail = self._account.objects, Tail(epoch, changes.first)
         key, data = objects.tail_key(tail), tail_object(objects, epoch, changes)
         if create_or_match(objects, key, data):
@@ -100,7 +100,8 @@ class Mirror:
         try:
             found = read_tail(objects, tail)
         except ObjectDamaged:
-            # It cannot say whose it was, but whatever came after it can.
+            # A damaged object may have been another store's. Before replacing it, look for that
+            # store in the objects that follow it.
             epochs.confirm(self._account, thorough=True)
             create_or_replace(objects, key, data)
             return changes

@@ -88,7 +88,8 @@ class Alarm:
             if full:  # Record the request first, so that a later pass does it if this one fails.
                 account.note(snapshot_wanted=1)
             self._catch_up(progress, afresh=afresh, insist=full)
-            if "role" not in before:  # A copy, or a store that has handed over, keeps nothing up.
+            # A read-only copy, or a store that has handed over, has a role and skips these steps.
+            if "role" not in before:
                 with _deferred(failures):
                     rotated = self._rotate(progress)
                 with _deferred(failures):
@@ -97,7 +98,7 @@ class Alarm:
                     collected = self._collections.attempt(
                         lambda: collection.collect(account, progress), at_once=full
                     )
-            elif full and before["epoch"]:  # A fault in the objects may be holding up the restore.
+            elif full and before["epoch"]:  # A snapshot can mend what a restore fails on.
                 snapshots.take(account, self._mirror, progress)
                 took_snapshot = True
             if failures:
@@ -157,7 +158,7 @@ class Alarm:
         epochs.confirm(account, thorough=self._has_been_away(now_ms), afresh=afresh)
         self._mirror.catch_up(seq, progress)
         self._confirmed_at_ms = now_ms
-        if role:  # So any pass finishes a hand-over that was interrupted.
+        if role:  # A hand-over is marked here, so that any pass finishes an interrupted one.
             epochs.prepare_upload(account)
             epoch = account.meta()["epoch"]
             end = End("owner", known.get("refused_since_ms", now_ms))

@@ -34,9 +34,9 @@ class _Stamp(NamedTuple):
 
 class _Reading(NamedTuple):
     now: _Stamp
-    ahead_ms: int  # of the monotonic clock, for as long as the lease clock runs
+    ahead_ms: int  # the lease clock less the monotonic one, which is constant between pauses
     paused_ms: int  # as stored
-    is_stamped: bool  # recently
+    is_stamped: bool  # whether the file's stamp is recent enough to need no renewal
 
     @property
     def behind_wall_ms(self) -> int:

@@ -1,4 +1,8 @@
-"""The `schema_meta` table: the file's version, epoch and other facts. It is never mirrored."""
+"""The `schema_meta` table: the file's version, epoch and other facts. It is never mirrored.
+
+`fenced` says why a store takes no writes. With it, `role` marks a store that is fenced on purpose:
+"copy" for a read-only restore, "leaving" during a hand-over, and "left" once that is complete.
+"""
 
 import logging
 import secrets

@@ -119,7 +119,8 @@ class S3Store:
             ahead = sum(min(size, len(content)) for size in _uploading[:])
             silences = max(attempt.silences, math.ceil(ahead / attempt.bytes_per_silence))
             if silences > attempt.silences and attempt is not _ATTEMPTS[0]:
-                # Not the key itself, which the abandoned upload may still have locked.
+                # Before a long wait, see that the bucket answers at all. Ask about another key,
+                # since the abandoned upload may still have this one locked.
                 self._asking(lambda client: client.head(f"{key}.absent"))
             try:
                 return _put_if_absent(self._client(silences), key, content)

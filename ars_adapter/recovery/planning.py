@@ -41,7 +41,7 @@ class Until(NamedTuple):
 
 class Plan(NamedTuple):
     manifest: Manifest | None  # None if the changes are replayed from an empty store
-    last: Commit  # If no change follows the snapshot, its time stands in.
+    last: Commit  # with the snapshot's time, if no change follows the snapshot
     end: End | None  # the mark that follows the last change, if one does
     is_cut: bool  # whether the objects hold later changes
     warnings: list[str]

@@ -17,7 +17,7 @@ from reservoir import ReservoirError
 
 log = logging.getLogger(__name__)
 
-# The other four are for a pass, a verify or a last mirror, a status, and opening or closing.
+# Besides the calls, one each for: a pass; a verify or a last mirror; a status; opening or closing.
 _THREADS_PER_ACCOUNT = WRITES_AT_ONCE + READS_AT_ONCE + 4
 # A write that names one of these needs a record that no new account has.
 _RECORD_IDS = ("session_id", "lease_id", "run_id")
@@ -130,7 +130,7 @@ class Accounts:
                 self._start_alarms(tenant)
             else:
                 self._forget_if_gone(tenant)
-            # That pass would only open the store again, and it closes the surplus when it ends.
+            # A pass that is about to run would reopen this store, and closes the surplus itself.
             if not self._schedule.is_about_to_pass(tenant):
                 await self._close_surplus()
 

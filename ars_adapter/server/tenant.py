@@ -88,7 +88,7 @@ class Tenant:
             except Exception:
                 raise
             except BaseException as error:
-                # A panic in a Rust library is one. It would pass every handler, and end its task.
+                # A Rust panic is no `Exception`, so it would pass every handler and end its task.
                 raise RuntimeError(f"the work died of {type(error).__name__}") from error
 
         return await asyncio.get_running_loop().run_in_executor(self._threads, guarded)

@@ -61,7 +61,7 @@ def pages(engine: Engine, search: Search, limit: int) -> Iterator[Page]:
 
 
 def newest_seq(engine: Engine) -> int:
-    """That has been given to an event of any stream."""
+    """The highest seq that has been given to an event of any stream."""
     return engine.look(lambda view: view.ledger.next_seq - 1)
 
 

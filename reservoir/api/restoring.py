@@ -35,7 +35,7 @@ from reservoir.storage.queue.arrivals import Arrival, Past
 
 Done = TypeVar("Done", Replayed, Imported)
 
-# Each event takes several statements, and live senders wait for the commit.
+# A step is small: each event takes several statements, and live senders wait for its commit.
 STEP_EVENTS = 100
 STEP_BYTES = 4 * MIB
 
@@ -60,7 +60,7 @@ def shortfall(done: Replayed, filters: Filters) -> ReservoirError | None:
         problems.append(f"the oldest asked for are no longer kept (those accepted up to {when})")
     if done.damaged:
         problems.append(f"{done.damaged} were left out as damaged")
-    # One that goes on where another stopped is not asked for those before its `after`.
+    # The seqs up to `after` are not missing: an earlier replay, which stopped there, took them.
     seqs = {seq for seq in filters.get("seqs") or () if seq > (filters.get("after") or 0)}
     named = len(seqs) or bool(filters.get("key") or filters.get("id"))
     if (missing := named - done.count - done.damaged) > 0:
@@ -99,7 +99,7 @@ def _saying_how_far(engine: Engine, steps: Iterator[Done]) -> Iterator[Done]:
 
 
 def _warning_of_doubles(steps: Iterator[Replayed]) -> Iterator[Replayed]:
-    """The usual advice after a failed sync relies on keys, which a replay passes."""
+    """After a failed sync, "retry with the same key" is wrong: a replay would be stored twice."""
     try:
         yield from steps
     except ReservoirError as error:
@@ -203,7 +203,10 @@ def _arrival(
 
 
 def _admit(engine: Engine, waiting: Sequence[Arrival], wait_seconds: float) -> Iterator[list[bool]]:
-    """Yields what `arrivals.admit` said after each commit. The wait is for the next one's room."""
+    """After each commit, yields for each of its events whether it was new, or had a known id.
+
+    `wait_seconds` is how long to wait for room, and starts again whenever an event gets in.
+    """
     patience = Patience(wait_seconds)
     while waiting:
         if damage := engine.posture.damage():

@@ -152,7 +152,7 @@ class Transaction(Reader):
             raise
 
     def _sql_failed(self, error: StorageFailed) -> None:
-        """A transaction reports its failure as it ends."""
+        """Nothing to record yet: `_after_rollback` tells the posture, once the block has ended."""
 
     def _is_open(self) -> bool:
         self._store.check_not_forked()
@@ -207,7 +207,8 @@ def transaction(engine: Engine, *, draining: bool) -> Generator[Transaction, Non
         finally:
             if tx:
                 tx._ended = True
-                tx._ledger = copy(tx._ledger)  # the next write goes on with the original
+                # Later writes change this ledger in place, and `tx.last_seq` must not follow.
+                tx._ledger = copy(tx._ledger)
         engine.writer.committed(write)
 
 
