@@ -6,7 +6,7 @@ from functools import lru_cache
 from hashlib import sha256
 from itertools import repeat
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec import Struct, json
 from msgspec.structs import asdict
@@ -23,12 +23,14 @@ BYTES = "application/octet-stream"
 HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 _NOT_ONE_LINE = re.compile(rf"{CONTROL.pattern}|[\ud800-\udfff]")
+# The hook is for subclasses of str, such as aiohttp's names of headers.
+_encode_headers = json.Encoder(enc_hook=str.__str__).encode
 
 NewRow = tuple[int, str | None, str, str | None, str | None, int, bytes, int | None]
 """Size, key, content type, headers and origin as JSON, content's checksum, body, compression."""
 
 
-class Key(NamedTuple):
+class Key(Struct, gc=False):
     """An idempotency key, and the bodies that it covers. Hashes make every key the same size."""
 
     name: str  # a hash of the caller's key
@@ -42,7 +44,7 @@ class Batch(Struct, gc=False):
     stream: str
     rows: list[NewRow]
     sizes: list[int]
-    keys: dict[int, Key] | None  # by the position of the first event that each covers
+    keys: dict[int, Key]  # by the position of the first event that each covers
     may_compress: bool  # whether it has a body that is large enough, and has not been tried
 
     def compress(self) -> None:
@@ -60,7 +62,7 @@ def one(
     if isinstance(value, NewEvent):
         raise InvalidRequest("a NewEvent is for append_many; give append its fields as keywords")
     row = new_row(value, key, content_type, headers)
-    keys = None if key is None else {0: _key(key, [row])}
+    keys = {} if key is None else {0: _key(key, [row])}
     return Batch(stream, [row], [row[0]], keys, row[0] >= compression.MIN_BYTES)
 
 
@@ -78,7 +80,7 @@ def whole(
     A door's key holds whatever the body, since senders change fields as they retry.
     """
     row = new_row(body, key, content_type, headers, origin, imported_id)
-    keys = None if key is None else {0: Key(key_name(key), "", 1) if origin else _key(key, (row,))}
+    keys = {} if key is None else {0: Key(key_name(key), "", 1) if origin else _key(key, (row,))}
     return Batch(stream, [row], [row[0]], keys, row[0] >= compression.MIN_BYTES)
 
 
@@ -100,7 +102,7 @@ def many(stream: str, values: Iterable[object], key: str | None, content_type: s
         keys = {0: _key(key, rows)}
     sizes = list(map(itemgetter(0), rows))
     may_compress = max(sizes, default=0) >= compression.MIN_BYTES
-    return Batch(stream, rows, sizes, keys if rows else None, may_compress)
+    return Batch(stream, rows, sizes, keys if rows else {}, may_compress)
 
 
 def _plain_rows(bodies: list[bytes], content_type: str | None) -> list[NewRow]:
@@ -144,7 +146,7 @@ def new_row(
     headers_json = None
     if headers:
         size += _headers_size(headers)
-        headers_json = exact_json.encode(dict(headers)).decode()
+        headers_json = _encode_headers(dict(headers)).decode()
     origin_json = None
     if origin:
         size += len(origin.path) + len(origin.query) + len(origin.encoding or "")
@@ -187,6 +189,12 @@ def _as_json(value: object) -> bytes:
 def _headers_size(headers: Mapping[str, str]) -> int:
     if not isinstance(headers, Mapping):
         raise _invalid("headers must map names to text")
+    try:
+        names, values = "".join(headers), "".join(headers.values())
+        if all(headers) and HEADER_NAME.fullmatch(names) and values.isprintable():
+            return len(names) + len(values.encode())  # as is usual, all are plainly sound
+    except TypeError:
+        pass  # one is not text, and the loop says which
     size = 0
     for name, value in headers.items():
         if not isinstance(name, str) or not HEADER_NAME.fullmatch(name):
@@ -197,7 +205,8 @@ def _headers_size(headers: Mapping[str, str]) -> int:
 
 def _key(key: str, rows: Sequence[NewRow]) -> Key:
     digest = sha256()
-    for *_, body, _ in rows:
+    for row in rows:
+        body = row[6]
         digest.update(len(body).to_bytes(8))
         digest.update(body)
     return Key(key_name(key), digest.hexdigest()[:32], len(rows))

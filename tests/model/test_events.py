@@ -30,6 +30,7 @@ SIZED = [
     pytest.param([-(10**5000)], {}, 5004, id="past what Python prints"),
     pytest.param(b"x", {"key": "é"}, 3, id="key"),
     pytest.param(b"x", {"headers": {"X-A": "é"}}, 6, id="headers"),
+    pytest.param(b"x", {"headers": {"a": "é\t", "b": ""}}, 6, id="headers with a tab"),
     pytest.param(b"x", {"content_type": "text/plain"}, 11, id="content type"),
     pytest.param(b"{}", {"content_type": "application/json"}, 2, id="usual content type"),
 ]
@@ -96,6 +97,9 @@ def test_bytes_come_back_with_all_that_was_stored(buffer, clock):
         (b"", {"headers": {"a b": "c"}}),
         (b"", {"headers": {"a": "b\nc"}}),
         (b"", {"headers": {"a": 1}}),
+        (b"", {"headers": {1: "a"}}),
+        (b"", {"headers": {"a": "b", "": "c"}}),
+        (b"", {"headers": {"a": "b", "c": "\ud800"}}),
     ],
     ids=lambda _: "",
 )

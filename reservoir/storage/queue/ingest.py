@@ -6,7 +6,7 @@ from copy import copy
 from itertools import count, islice, repeat
 
 from reservoir.model import admission
-from reservoir.model.batches import Batch, NewRow
+from reservoir.model.batches import Batch, Key, NewRow
 from reservoir.model.errors import InvalidEvent, InvalidRequest, ReservoirError
 from reservoir.model.events import Receipt
 from reservoir.model.usage import PENDING, Usage
@@ -49,22 +49,24 @@ def _append_to(
     family = write.books.family(stream)
     for member in family:
         admission.relatch(member)
-    # Only `_one_by_one` withdraws a recent refusal.
-    if write.db.peers.refused(stream.number, write.now):
-        return _one_by_one(write, family, batches, allowance)
+    first_seq = write.ledger.next_seq
     rows: list[NewRow] = []
     sizes: list[int] = []
+    new_keys: dict[str, KnownKey] = {}
+    repeats_a_key = False
     for batch in batches:
-        if batch.keys:
-            return _one_by_one(write, family, batches, allowance)
+        for at, key in batch.keys.items():
+            repeats_a_key |= key.name in new_keys
+            new_keys[key.name] = _placed(key, first_seq + len(rows) + at, batch.sizes[at])
         rows += batch.rows
         sizes += batch.sizes
-    # The usual case. If all of them fit together, each would have fitted in its turn.
-    if not sizes or _refusal(write, family, sizes):
-        return _one_by_one(write, family, batches, allowance)
-    first_seq = write.ledger.next_seq
+    known = keys.find(write, stream, list(new_keys))
+    was_refusing = write.db.peers.refused(stream.number, write.now)  # `_one_by_one` withdraws that
+    if known or repeats_a_key or was_refusing or not sizes or _refusal(write, family, sizes):
+        return _one_by_one(write, family, batches, known, allowance)
+    # The usual case: none is a duplicate. They fit together, so each would have fitted in its turn.
     _add_to_totals(write, family, sizes)
-    _store(write, family, rows, [])
+    _store(write, family, rows, list(new_keys.values()))
     if len(rows) == len(batches) == 1:  # a shortcut for one caller with one event
         return [[Receipt(first_seq, sizes[0], False)]]
     receipts = map(Receipt, count(first_seq), sizes, repeat(False))
@@ -72,10 +74,12 @@ def _append_to(
 
 
 def _one_by_one(
-    write: Write, family: Family, batches: Sequence[Batch], allowance: admission.Allowance | None
+    write: Write,
+    family: Family,
+    batches: Sequence[Batch],
+    known: dict[str, KnownKey],
+    allowance: admission.Allowance | None,
 ) -> Outcomes:
-    names = [key.name for batch in batches if batch.keys for key in batch.keys.values()]
-    known = keys.find(write, family[0], names)
     admitted: list[NewRow] = []
     admitted_keys: list[KnownKey] = []
     outcomes: Outcomes = []
@@ -180,10 +184,15 @@ def _without_duplicates(
             continue
         seq = next_seq + len(rows)
         if key:
-            new_keys[key.name] = KnownKey(key.name, key.digest, seq, seq + key.events - 1, sizes[0])
+            new_keys[key.name] = _placed(key, seq, sizes[0])
         rows += batch.rows[covered]
         receipts += map(Receipt, count(seq), sizes, repeat(False))
     return rows, receipts, new_keys
+
+
+def _placed(key: Key, seq: int, size: int) -> KnownKey:
+    """The key as it is remembered, if the first event that it covers has that seq and size."""
+    return KnownKey(key.name, key.digest, seq, seq + key.events - 1, size)
 
 
 def _is_a_copy(stream: Usage) -> ReservoirError:

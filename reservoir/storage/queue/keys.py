@@ -10,7 +10,8 @@ imported ones (`arrivals.py`), which are bounded and forgotten in the same way.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from reservoir.model import batches
 from reservoir.model.limits import lifetime
@@ -33,17 +34,17 @@ _BETWEEN = "FROM reservoir_keys WHERE first_seq > ?1 AND first_seq < ?2"
 _OLDEST = f"SELECT first_seq, since, {_NEEDED} AS needed {_BETWEEN} ORDER BY first_seq LIMIT +?3"
 _FIRST_NOT_NEEDED = f"""SELECT coalesce(
     (SELECT first_seq {_BETWEEN} AND NOT {_NEEDED} ORDER BY first_seq LIMIT 1), ?2)"""
-_FIND = "SELECT * FROM reservoir_keys WHERE name IN (SELECT unhex(value) FROM json_each(?))"
+_FIND = "SELECT k.* FROM json_each(?) CROSS JOIN reservoir_keys AS k ON name = unhex(value)"
 _SPANS = "SELECT * FROM reservoir_keys WHERE name BETWEEN unhex(?1) AND unhex(?1 || 'ff')"
 _REMEMBER = """INSERT OR FAIL INTO reservoir_keys (name, digest, first_seq, last_seq, size, since)
 SELECT unhex(value->>0), unhex(value->>1), (value->>2) + ?1, (value->>3) + ?1, value->>4, ?2
-FROM json_each(?3)"""
+FROM jsonb_each(?3)"""
 _FORGET = "DELETE FROM reservoir_keys WHERE first_seq IN (SELECT value FROM json_each(?))"
 _FORGET_BY_NAME = "DELETE FROM reservoir_keys WHERE name IN (SELECT unhex(value) FROM json_each(?))"
 _OLDEST_SINCE = "SELECT coalesce((SELECT since FROM reservoir_keys ORDER BY first_seq LIMIT 1), ?)"
 
 
-class KnownKey(NamedTuple):
+class KnownKey(Struct, array_like=True, gc=False):
     name: str
     digest: str
     first_seq: int

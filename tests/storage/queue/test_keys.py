@@ -1,8 +1,12 @@
 """Idempotency keys."""
 
+from random import Random
+
 import pytest
 
-from reservoir import InvalidEvent, InvalidRequest, NewEvent, Receipt, Retention
+from reservoir import InvalidEvent, InvalidRequest, Limits, NewEvent, Receipt, Reservoir, Retention
+from reservoir.api.asynchronous import engine_of
+from reservoir.model import batches
 from tests.support.checks import bodies, maintained, refused, seqs
 
 
@@ -50,6 +54,31 @@ def test_a_key_can_cover_a_whole_batch(buffer):
             buffer.append_many(other, key="k")
     with pytest.raises(InvalidRequest, match="not to both"):
         buffer.append_many([NewEvent(b"a", key="own")], key="batch")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_group_gives_each_batch_what_it_would_have_got_alone(tmp_path, seed):
+    random = Random(seed)
+
+    def key():
+        return random.choice([None, str(random.randrange(100))])
+
+    def batch():
+        values = [b"x" * random.randrange(1, 3) for _ in range(random.randrange(1, 3))]
+        if random.random() < 0.3:
+            return batches.many("default", values, key(), None)
+        return batches.many("default", [NewEvent(value, key()) for value in values], None, None)
+
+    def outcomes(name, groups):
+        with Reservoir.open(tmp_path / name, limits=Limits(max_pending_rows=200)) as buffer:
+            got = [each for group in groups for each in engine_of(buffer).writer.submit(group)]
+            assert buffer.check() == []
+            stored = [(event.seq, event.key, event.body) for event in buffer.events(limit=200)]
+        return [getattr(each, "reason", each) for each in got], stored
+
+    groups = [[batch() for _ in range(random.randrange(1, 7))] for _ in range(60)]
+    alone = [[each] for group in groups for each in group]
+    assert outcomes("together.db", groups) == outcomes("alone.db", alone)
 
 
 def test_a_key_is_forgotten_at_its_age_but_never_while_undelivered(opened, clock):
