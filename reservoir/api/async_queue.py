@@ -117,14 +117,6 @@ class AsyncQueue:
             lambda: dead_letters.purge(self._engine.writer, self._name, chosen)
         )
 
-    async def _store(self, batch: batches.Batch) -> None:
-        """Append a batch that a door has made."""
-        try:
-            result(await self._async.append(batch, 0))
-        except ReservoirError as error:
-            self._engine.tally.refused(error, self._name)
-            raise
-
 
 class AsyncStream(AsyncQueue):
     """A named queue in the file, from `AsyncReservoir.stream`. It lasts as long as that handle."""

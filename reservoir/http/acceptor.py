@@ -21,6 +21,7 @@ import psutil
 from aiohttp import web
 
 from reservoir.http.connection import READ_BYTES, Connection
+from reservoir.http.lane import Lane
 from reservoir.http.settings import HttpSettings
 from reservoir.throttle import Throttle
 
@@ -46,10 +47,12 @@ class Acceptor:
         self,
         listeners: list[socket.socket],
         server: web.Server,
+        lane: Lane,
         settings: HttpSettings,
         tls: ssl.SSLContext | None,
     ) -> None:
         self.settings = settings
+        self.lane = lane
         self.scratch = memoryview(bytearray(READ_BYTES))
         self.crowded = False
         self._listeners = listeners

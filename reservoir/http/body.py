@@ -14,9 +14,10 @@ import zlib
 from collections import defaultdict
 from typing import NamedTuple
 
-from aiohttp import HttpVersion11, hdrs, web
+from aiohttp import HttpVersion11, StreamReader, hdrs, web
 from aiohttp.http import HttpProcessingError
 
+from reservoir.http.head import Head
 from reservoir.model.errors import (
     CapacityRefused,
     EventTooLarge,
@@ -77,13 +78,12 @@ class BodyReader:
     def uploading(self) -> bool:
         return bool(self._uploads)
 
-    def read_if_arrived(self, request: web.Request, limit: BodyLimit) -> bytes | None:
-        """The fast path: a plain body that has already arrived whole, or None for any other."""
-        content = request.content
+    def read_if_arrived(self, head: Head, content: StreamReader, limit: BodyLimit) -> bytes | None:
+        """A plain body that has arrived whole and fits, or None for any other, which is left."""
         size = content.total_bytes
         if size > limit.max_bytes or self._short_bytes(size, limit) > 0:
             return None
-        headers = request.headers
+        headers = head.headers
         encoded = hdrs.CONTENT_ENCODING in headers or hdrs.TRANSFER_ENCODING in headers
         if encoded or not content.is_eof() or content.exception():
             return None

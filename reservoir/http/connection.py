@@ -2,7 +2,8 @@
 
 aiohttp has one timer for both idle connections and stalled headers, hangs up on a client that has
 only shut its sending side, and leaves a handler waiting for a body that failed to parse. To mend
-these we use its private `_request_count` and `_messages`, so check them when upgrading aiohttp.
+these, and to offer a request to the fast lane before aiohttp wakes to handle it, we use private
+members of its `RequestHandler`. Check each when raising the cap on aiohttp in `pyproject.toml`.
 """
 
 import asyncio
@@ -13,6 +14,7 @@ from aiohttp import EMPTY_PAYLOAD, StreamReader, web
 from aiohttp.http import HttpProcessingError, RawRequestMessage
 
 from reservoir.http.body import MIN_BYTES_PER_SECOND
+from reservoir.http.lane import Lane, Passage, on_the_wire
 from reservoir.http.replies import problem_reply
 from reservoir.http.settings import HttpSettings
 from reservoir.model.errors import InvalidRequest
@@ -32,6 +34,7 @@ class SharedState(Protocol):
     """What the connections of one server share."""
 
     settings: HttpSettings
+    lane: Lane
     # One read buffer serves them all, since each read is copied out before the next begins.
     scratch: memoryview
     # True while a new connection is waiting, and none is idle enough to be closed for it.
@@ -104,8 +107,6 @@ class Connection(asyncio.BufferedProtocol):
 
 
 class _HttpProtocol(web.RequestHandler):
-    __slots__ = ("_answered", "_headers_timer", "body", "input_ended", "kept_up_until", "shared")
-
     def __init__(self, server: web.Server, shared: SharedState) -> None:
         super().__init__(
             server,
@@ -123,6 +124,8 @@ class _HttpProtocol(web.RequestHandler):
         self.kept_up_until = self._loop.time()  # since then the client has been idle or too slow
         self._answered = 0
         self._headers_timer: asyncio.TimerHandle | None = None
+        self._in_lane: Passage | None = None
+        self._is_last_in_lane = False
 
     @property
     def unanswered(self) -> int:
@@ -130,6 +133,7 @@ class _HttpProtocol(web.RequestHandler):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
+        self._remote: str | None = self.peername[0] if self.peername else None
         self._time_headers()
 
     def connection_lost(self, exc: BaseException | None) -> None:
@@ -140,8 +144,11 @@ class _HttpProtocol(web.RequestHandler):
         if self.input_ended:
             return
         requests, in_body = self._request_count, not self.body.is_eof()
+        # aiohttp's task sleeps on this future. It is hidden so that `_dispatch` decides to wake it.
+        sleeper, self._waiter = self._waiter, None
         # The base class is named here and in finish_response because super() is slower.
         web.RequestHandler.data_received(self, data)
+        self._waiter = sleeper
         if self._request_count != requests:
             if self._headers_timer is not None:
                 self._stop_timing_headers()
@@ -151,6 +158,7 @@ class _HttpProtocol(web.RequestHandler):
                 self.kept_up_until = self._loop.time()
             else:
                 self.end_input(web.RequestPayloadError())
+            self._dispatch()
         elif in_body:
             earned_seconds = len(data) / MIN_BYTES_PER_SECOND
             self.kept_up_until = min(self._loop.time(), self.kept_up_until + earned_seconds)
@@ -169,15 +177,15 @@ class _HttpProtocol(web.RequestHandler):
     def finish_response(
         self, request: web.BaseRequest, resp: web.StreamResponse, start_time: float | None
     ) -> Coroutine[Any, Any, tuple[web.StreamResponse, bool]]:
-        self._answered += 1
-        self.kept_up_until = self._loop.time()
-        if self.shared.crowded or (
-            self.input_ended and (not self.unanswered or request.content.exception())
-        ):
+        if self._count_answer() or (self.input_ended and request.content.exception()):
             resp.force_close()
         return web.RequestHandler.finish_response(self, request, resp, start_time)
 
     async def shutdown(self, timeout: float | None = None) -> None:
+        if passage := self._in_lane:
+            # aiohttp gives a handler the timeout twice over before it cancels it.
+            await asyncio.wait([passage.outcome], timeout=timeout and 2 * timeout)
+            passage.outcome.cancel()
         # With nothing to answer, aiohttp would still wait for the rest of a refused body.
         await super().shutdown(timeout if self._request_in_progress else _MOMENT_SECONDS)
 
@@ -195,6 +203,52 @@ class _HttpProtocol(web.RequestHandler):
         reply = problem_reply(InvalidRequest(f"the request is not valid HTTP: {cause}"))
         reply.force_close()
         return reply
+
+    def _dispatch(self) -> None:
+        """Starts the next request, if none is under way. The lane takes no queue of several."""
+        sleeper = self._waiter
+        if self._in_lane or not self._messages or sleeper is None or sleeper.done():
+            return
+        message, content = self._messages[0]
+        is_alone = len(self._messages) == 1 and not self.writing_paused
+        if is_alone and isinstance(message, RawRequestMessage):
+            self._waiter = None  # since reading the body calls `data_received` again
+            try:
+                self._in_lane = self.shared.lane.take(message, content, self._remote)
+            finally:
+                self._waiter = sleeper
+            if self._in_lane and self._parser:
+                self._messages.popleft()
+                self._parser.message_consumed()
+                self._is_last_in_lane = message.should_close
+                self._in_lane.outcome.add_done_callback(self._leave_lane)
+                return
+        sleeper.set_result(None)
+
+    def _leave_lane(self, _: object) -> None:
+        assert self._in_lane
+        passage, self._in_lane = self._in_lane, None
+        reply = self.shared.lane.finish(passage)
+        is_last = self._count_answer() or self._is_last_in_lane or not reply or reply.status == 500
+        if reply and self.transport is not None and not self.transport.is_closing():
+            self.transport.write(on_the_wire(reply, is_last))
+        if is_last:
+            self.force_close()
+        elif self._messages:
+            self._dispatch()
+
+    def _count_answer(self) -> bool:
+        """Returns whether the connection is to end with it."""
+        self._answered += 1
+        self.kept_up_until = self._loop.time()
+        return self.shared.crowded or (self.input_ended and not self.unanswered)
+
+    def _process_keepalive(self) -> None:
+        # aiohttp has slept through the lane's requests, and would take the connection for idle.
+        busy_until = self._loop.time() if self._in_lane else self.kept_up_until
+        closes_at = busy_until + self.keepalive_timeout
+        self._next_keepalive_close_time = max(self._next_keepalive_close_time, closes_at)
+        super()._process_keepalive()
 
     def _queued_errors(self) -> int:
         """aiohttp queues what it could not parse as one more request."""

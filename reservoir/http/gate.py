@@ -16,11 +16,12 @@ from prometheus_client.registry import Collector
 from reservoir.http.body import BodyLimit, BodyReader
 from reservoir.http.denials import DenialCollector, Denials, Denied
 from reservoir.http.guard import Guard, Role
+from reservoir.http.head import Head
 from reservoir.http.replies import problem_reply
 from reservoir.http.settings import HttpSettings
 from reservoir.model.errors import InvalidRequest, ReservoirClosed, ReservoirError
 from reservoir.model.limits import MIB
-from reservoir.senders.signatures import Message
+from reservoir.senders.signatures import Message, Scheme
 
 log = logging.getLogger("reservoir.http")
 
@@ -52,8 +53,8 @@ class Route:
         """Called before any of the body is read, so it may also refuse the request."""
         return _SMALL_BODY if self.max_body_bytes is None else BodyLimit(self.max_body_bytes)
 
-    def _refused(self, request: web.Request, error: ReservoirError) -> None:
-        """Called for each request that is refused before its whole body has been read."""
+    def _refused(self, head: Head, error: ReservoirError) -> None:
+        """Called for each request that is refused."""
 
 
 class Gate:
@@ -76,9 +77,11 @@ class Gate:
         app.on_shutdown.append(self._close)
 
         by_path: dict[str, dict[str, Handler]] = {}
+        by_handler: dict[Handler, Route] = {}
         for route in routes:
             methods = by_path.setdefault(route.path, {})
             methods[route.method] = self._guarded(route)
+            by_handler[methods[route.method]] = route
             if route.method == "GET":
                 methods["HEAD"] = methods["GET"]
             if route.role is not None:
@@ -88,6 +91,7 @@ class Gate:
             for method, handler in (methods | {"*": _wrong_method(sorted(methods))}).items():
                 resource.add_route(method, handler, expect_handler=_defer_expect)
         app.router.add_route("*", r"/{path:[\s\S]*}", _no_route, expect_handler=_defer_expect)
+        app[ROUTES] = {added: by_handler.get(added.handler) for added in app.router.routes()}
         return app
 
     def collector(self, prefix: str) -> Collector:
@@ -106,30 +110,37 @@ class Gate:
         async def handle(request: web.Request) -> web.StreamResponse:
             body = None
             try:
-                if self.closing:
-                    raise ReservoirClosed("the server is shutting down")
-                role, others = route.role, (route.scrapable, route.for_accounts)
-                verifier = self._guard.admit(role, request, *others) if role else None
+                verifier = self._admit(route, request)
                 limit = await route._body_limit(request)
                 reader = self._small if limit is _SMALL_BODY else self._uploads
-                body = reader.read_if_arrived(request, limit)
+                body = reader.read_if_arrived(request, request.content, limit)
                 if body is None:
                     body = await reader.read(request, limit)
-                if verifier and (problem := verifier.problem_with(Message(request.headers, body))):
-                    raise Denied("wrong_signature", problem)
+                if verifier:
+                    verify(verifier, request, body)
                 return await route.handler(request, body)
             except ReservoirError as error:
-                if body is None:
-                    route._refused(request, error)
-                if isinstance(error, Denied):
-                    # Log the route's path: the request's is a stranger's text and may hold a token.
-                    self._denials.report(error, f"{route.method} {route.path}", request.remote)
+                self._count_refusal(route, request, error)
                 return _refusal(request, error)
             finally:
                 if body is not None:
                     reader.release(len(body), limit)
 
         return handle
+
+    def _admit(self, route: Route, head: Head) -> Scheme | None:
+        """Raises, or admits. If it returns a verifier, the caller must `verify` the body."""
+        if self.closing:
+            raise ReservoirClosed("the server is shutting down")
+        if route.role is None:
+            return None
+        return self._guard.admit(route.role, head, route.scrapable, route.for_accounts)
+
+    def _count_refusal(self, route: Route, head: Head, error: ReservoirError) -> None:
+        route._refused(head, error)
+        if isinstance(error, Denied):
+            # Log the route's path: the request's is a stranger's text and may hold a token.
+            self._denials.report(error, f"{route.method} {route.path}", head.remote)
 
     def _switch_to(self, settings: HttpSettings, guard: Guard) -> None:
         """New requests meet these tokens, secrets and doors. The bounds on requests stay."""
@@ -174,6 +185,13 @@ class Gate:
 
 
 GATE = web.AppKey("gate", Gate)
+# Each of aiohttp's routes that the gate added, with the `Route` that it serves, if any.
+ROUTES = web.AppKey("routes", dict[web.AbstractRoute, Route | None])
+
+
+def verify(verifier: Scheme, head: Head, body: bytes) -> None:
+    if problem := verifier.problem_with(Message(head.headers, body)):
+        raise Denied("wrong_signature", problem)
 
 
 async def _defer_expect(request: web.Request) -> None:

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Literal
 
-from aiohttp import HttpVersion11, web
+from aiohttp import HttpVersion11
 
 from reservoir.http.denials import Cause, Denied
+from reservoir.http.head import Head
 from reservoir.http.settings import TOKENS, HttpSettings
 from reservoir.senders.header_rules import FROM_A_PROXY
 from reservoir.senders.reception import Reception
@@ -49,16 +50,14 @@ class Guard:
         is_protected = "ingest" not in self.open_roles or bool(settings.doors)
         self.local_only = is_protected and not access.allow_unprotected
 
-    def admit(
-        self, role: Role, request: web.Request, scrapable: bool, for_accounts: bool
-    ) -> Scheme | None:
+    def admit(self, role: Role, head: Head, scrapable: bool, for_accounts: bool) -> Scheme | None:
         """Raises `Denied`, or admits. If it returns a verifier, the caller must check the body."""
-        headers = request.headers
+        headers = head.headers
         if role in self.open_roles:
             if self.local_only:
-                _refuse_proxies(request)
+                _refuse_proxies(head)
                 if role == "ingest":  # beside doors, the server may listen beyond loopback
-                    _refuse_other_machines(request)
+                    _refuse_other_machines(head)
             self.refuse_web_pages(headers)
             return None
 
@@ -68,7 +67,7 @@ class Guard:
         if role in held or "operate" in held or (scrapable and "scrape" in held):
             return None
         owner = self._accounts.get(_digest(offered[0])) if offered and self._accounts else None
-        if for_accounts and owner is not None and request.match_info.get("account", owner) == owner:
+        if for_accounts and owner is not None and head.match_info.get("account", owner) == owner:
             return None
 
         good = dict.fromkeys(["scrape"] * scrapable + [role, "operate"])
@@ -107,10 +106,10 @@ def _digest(token: str) -> bytes:
     return hashlib.sha256(token.encode(errors="surrogatepass")).digest()
 
 
-def _refuse_proxies(request: web.Request) -> None:
-    sign = next(filter(FROM_A_PROXY.fullmatch, request.headers), None)
+def _refuse_proxies(head: Head) -> None:
+    sign = next(filter(FROM_A_PROXY.fullmatch, head.headers), None)
     # By default nginx adds no header, but before version 1.29.7 it speaks HTTP/1.0.
-    if sign or request.version < HttpVersion11:
+    if sign or head.version < HttpVersion11:
         raise Denied(
             "proxy",
             f"this route has no token, so it refuses what came through a proxy, as "
@@ -118,8 +117,8 @@ def _refuse_proxies(request: web.Request) -> None:
         )
 
 
-def _refuse_other_machines(request: web.Request) -> None:
-    if request.remote and not ipaddress.ip_address(request.remote).is_loopback:
+def _refuse_other_machines(head: Head) -> None:
+    if head.remote and not ipaddress.ip_address(head.remote).is_loopback:
         detail = "this route has no token, so it serves only this machine: set ingest_token"
         raise Denied("no_credentials", detail)
 

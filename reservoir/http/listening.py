@@ -16,6 +16,7 @@ from aiohttp import web
 from reservoir.http.acceptor import Acceptor
 from reservoir.http.gate import GATE, Gate
 from reservoir.http.guard import Guard, Role
+from reservoir.http.lane import Lane
 from reservoir.http.settings import Access, HttpSettings
 from reservoir.model.errors import InvalidRequest
 from reservoir.model.limits import checked_integer
@@ -112,7 +113,7 @@ async def serving(
         except OSError as error:
             cause = os.strerror(error.errno) if error.errno else error
             raise InvalidRequest(f"cannot listen on {host} port {port}: {cause}") from error
-        acceptor = Acceptor(listeners, runner.server, gate.settings, tls)
+        acceptor = Acceptor(listeners, runner.server, Lane(app), gate.settings, tls)
         try:
             name = f"[{host}]" if ":" in host else host
             url = f"{'https' if tls else 'http'}://{name}:{listeners[0].getsockname()[1]}"

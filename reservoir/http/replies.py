@@ -4,9 +4,14 @@ import msgspec
 from aiohttp import web
 
 from reservoir.model.errors import ReservoirError
+from reservoir.senders.reception import Reply
 
 _encode = msgspec.json.Encoder().encode
 _JSON = {"Content-Type": "application/json"}
+
+
+def as_json(value: object, status: int) -> Reply:
+    return Reply(status, _JSON, _encode(value))
 
 
 def json_reply(value: object, status: int = 200) -> web.Response:

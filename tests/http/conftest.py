@@ -1,3 +1,4 @@
+import asyncio
 import itertools
 import logging
 from contextlib import AsyncExitStack
@@ -6,6 +7,8 @@ import pytest
 
 from reservoir import AsyncReservoir, Limits
 from reservoir.http import HttpSettings, create_app, listen
+from reservoir.http.lane import Lane
+from reservoir.http.routes.intake import Intake
 from tests.http.client import Client
 from tests.support.server import make_certificate
 
@@ -50,6 +53,25 @@ async def server(serve):
 def door(serve):
     """A server with one door, at /in/a: `await door(Door(...), **limits)` gives its client."""
     return lambda door, **limits: serve(HttpSettings(doors={"a": door}), **limits)
+
+
+@pytest.fixture(params=["lane", "no lane"])
+def both_ways(request, monkeypatch):
+    """For tests of the routes that append. Without the fast lane, aiohttp handles every request."""
+    if request.param == "no lane":
+        monkeypatch.setattr(Lane, "take", lambda *_: None)
+
+
+def hold_appends(monkeypatch):
+    """Holds appends up, as a slow disk would. Gives the event that lets them go on."""
+    go_on, store = asyncio.Event(), Intake.store
+
+    async def held(*args):
+        await go_on.wait()
+        return await store(*args)
+
+    monkeypatch.setattr(Intake, "store", lambda *args: asyncio.create_task(held(*args)))
+    return go_on
 
 
 @pytest.fixture

@@ -9,6 +9,8 @@ import pytest
 from reservoir import InvalidRequest
 from reservoir.http import Access, HttpSettings, create_app, listen, listening
 
+pytestmark = pytest.mark.usefixtures("both_ways")
+
 TOKENS = {"ingest": "in-7f3a", "consume": "out-91c2", "operate": "op-55d0", "scrape": "sc-08be"}
 ALL = Access(**{f"{role}_token": token for role, token in TOKENS.items()})
 

@@ -9,6 +9,8 @@ from reservoir import Limits, Reservoir
 from reservoir.http import HttpSettings
 from tests.http.client import FORM, JSON, LINES
 
+pytestmark = pytest.mark.usefixtures("both_ways")
+
 KEY = {"Idempotency-Key": "k"}
 
 

@@ -6,9 +6,11 @@ import gzip
 import pytest
 
 from reservoir import InvalidRequest
-from reservoir.api.async_queue import AsyncQueue
 from reservoir.http import Access, HttpSettings, body, create_app, listen, listening
 from tests.http.client import GZIP, Client
+from tests.http.conftest import hold_appends
+
+pytestmark = pytest.mark.usefixtures("both_ways")
 
 EXPECT = b"Expect: 100-continue"
 IMPATIENT = HttpSettings(read_timeout_seconds=0.3)
@@ -18,18 +20,6 @@ CRAMPED = HttpSettings(max_in_flight_bytes=1000)
 @pytest.fixture
 def nothing_stalls(monkeypatch):
     monkeypatch.setattr(body, "_STALLED_AFTER_SECONDS", 3600)
-
-
-def hold_appends(monkeypatch):
-    """Holds appends up, as a slow disk would. Gives the event that lets them go on."""
-    go_on, append = asyncio.Event(), AsyncQueue.append
-
-    async def held(*args, **kwargs):
-        await go_on.wait()
-        return await append(*args, **kwargs)
-
-    monkeypatch.setattr(AsyncQueue, "append", held)
-    return go_on
 
 
 async def test_a_stalled_body_times_out(serve):

@@ -24,6 +24,8 @@ from tests.support.makers import (
     Twilio,
 )
 
+pytestmark = pytest.mark.usefixtures("both_ways")
+
 TOKEN = "t0ken+of/the=door"
 
 

@@ -14,6 +14,8 @@ from tests.http.client import FORM, JSON, Client
 from tests.support import noise
 from tests.support.makers import GitHub, Stripe
 
+pytestmark = pytest.mark.usefixtures("both_ways")
+
 OPEN = Door(sender="none")
 TOKEN = "t0ken-of-the-door"
 PROTOBUF = {"Content-Type": "application/x-protobuf"}

@@ -14,6 +14,8 @@ from reservoir.http import HttpSettings
 from reservoir.model.json_records import split_array, split_lines
 from tests.http.client import FORM, GZIP, JSON, LINES
 
+pytestmark = pytest.mark.usefixtures("both_ways")
+
 ODD_JSON = b' { "price" :1.10,\t"id": 18446744073709551617, "e":1E400, "s":"\\u00e9\xc3\xa9" }\r\n'
 RECORDS = [b'{"a": 1}', '{"b":"\u2028\x85"}'.encode(), b"[3]"]
 

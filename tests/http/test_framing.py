@@ -8,6 +8,8 @@ import pytest
 from reservoir.http import HttpSettings
 from tests.http.test_connections import hold_appends
 
+pytestmark = pytest.mark.usefixtures("both_ways")
+
 POST = b"POST /v1/events HTTP/1.1\r\nHost: localhost\r\n"
 
 

@@ -13,6 +13,8 @@ from tests.http.test_access import ALL, bearer, refusals
 from tests.http.test_webhooks import GITHUB_SECRET, SECRET, from_github, from_standard
 from tests.support.nginx import nginx
 
+pytestmark = pytest.mark.usefixtures("both_ways")
+
 # nginx speaks HTTP/1.1 by default from 1.29.7, and then only this header gives it away.
 RECIPE_HEADER = re.search(
     r"proxy_set_header .*;", (Path(__file__).parents[2] / "docs/security.md").read_text()

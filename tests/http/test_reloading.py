@@ -7,6 +7,8 @@ from reservoir.http import Access, Door, HttpSettings, create_app, listening
 from tests.http.client import Client
 from tests.support.makers import GitHub
 
+pytestmark = pytest.mark.usefixtures("both_ways")
+
 OPERATOR = Access(operate_token="t")
 
 

@@ -11,6 +11,8 @@ from reservoir.storage.store import Store
 from tests.http.client import LINES
 from tests.http.test_connections import EXPECT, hold_appends
 
+pytestmark = pytest.mark.usefixtures("both_ways")
+
 ORDERS = "/v1/streams/orders"
 ROUTES = [
     ("POST", "events", b"1"),

@@ -13,6 +13,8 @@ from reservoir.http import Access, HttpSettings
 from reservoir.senders import signatures
 from tests.http.client import FORM, GZIP, JSON
 
+pytestmark = pytest.mark.usefixtures("both_ways")
+
 GITHUB_SECRET = "tidal-pool"
 SECRET = "whsec_dGlkYWwtcG9vbC10aWRhbC1wb29s"
 STANDARD_HEADERS = ["webhook-id", "webhook-timestamp", "webhook-signature"]

@@ -1,47 +1,23 @@
 """The producers' routes: one event, or a batch."""
 
-from dataclasses import dataclass
 from functools import partial
 
-from aiohttp import web
-
-from reservoir.api.async_queue import AsyncStream
 from reservoir.api.asynchronous import AsyncReservoir
 from reservoir.http import json_bodies
-from reservoir.http.body import BodyLimit
 from reservoir.http.gate import Gate, Route
-from reservoir.http.replies import json_reply
+from reservoir.http.head import Head
+from reservoir.http.replies import as_json
 from reservoir.http.routes import streams
+from reservoir.http.routes.intake import Intake, Terms, Verdict
 from reservoir.http.schemas import Accepted, BatchAccepted
+from reservoir.model import batches
 from reservoir.model.batches import BYTES, JSON
 from reservoir.model.errors import InvalidEvent, ReservoirError
-from reservoir.model.events import NewEvent
+from reservoir.model.events import NewEvent, Receipt
 from reservoir.senders.fields import is_json
 from reservoir.senders.header_rules import KeptHeaders
+from reservoir.senders.reception import Reply
 from reservoir.senders.signatures import Standard
-
-
-@dataclass(frozen=True, kw_only=True)
-class _IngestRoute(Route):
-    """A route whose limits are its stream's, which can change, and whose refusals count."""
-
-    buffer: AsyncReservoir
-    gate: Gate
-    takes_batches: bool = False
-
-    async def _body_limit(self, request: web.Request) -> BodyLimit:
-        streams.check_query(self.buffer, request)
-        if (name := streams.name_in(request)) in self.gate.settings.doors:
-            detail = f"the stream {name} takes events only at its door, /in/{name}"
-            raise ReservoirError("forbidden", detail, stream=name)
-        limit = await streams.event_limit(self.buffer, name)
-        if not self.takes_batches:
-            return limit
-        most = self.gate.settings.max_batch_bytes
-        return limit._replace(max_bytes=most, reason="batch_too_large", setting="max_batch_bytes")
-
-    def _refused(self, request: web.Request, error: ReservoirError) -> None:
-        streams.count_refusal(self.buffer, streams.name_in(request), error)
 
 
 class IngestRoutes:
@@ -55,67 +31,73 @@ class IngestRoutes:
         self._key_headers = dict.fromkeys([named, *aliases, "Idempotency-Key"])
 
     def routes(self) -> list[Route]:
-        post = partial(_IngestRoute, "POST", role="ingest", buffer=self._buffer, gate=self._gate)
+        post = partial(Intake, "POST", role="ingest", buffer=self._buffer)
         return streams.for_every_stream(
-            post("/v1/events", self._append),
-            post("/v1/events/batch", self._append_batch, takes_batches=True),
+            post("/v1/events", check_head=self._event_terms),
+            post("/v1/events/batch", check_head=self._batch_terms),
         )
 
-    async def _append(self, request: web.Request, body: bytes) -> web.Response:
-        name = streams.name_in(request)
-        try:
-            key, headers = self._key(request), self._kept_headers(request)
-            content_type = request.headers.get("Content-Type")
-            if content_type != JSON:
-                content_type = _content_type(request)
-            if content_type == JSON or is_json(content_type):
-                json_bodies.check_document(body)
-        except ReservoirError as error:
-            streams.count_refusal(self._buffer, name, error)
-            raise
-        receipt = await AsyncStream(self._buffer._async, name).append(
-            body, key=key, content_type=content_type, headers=headers
-        )
-        return json_reply(Accepted(receipt.seq, receipt.duplicate), 202)
+    def _event_terms(self, head: Head) -> Terms:
+        streams.check_query(self._buffer, head)
+        if (name := streams.name_in(head)) in self._gate.settings.doors:
+            detail = f"the stream {name} takes events only at its door, /in/{name}"
+            raise ReservoirError("forbidden", detail, stream=name)
+        return Terms(streams.event_limit(self._buffer, name), self._examine_event)
 
-    async def _append_batch(self, request: web.Request, body: bytes) -> web.Response:
-        stream = await streams.find(self._buffer, streams.name_in(request))
-        try:
-            key, headers = self._key(request), self._kept_headers(request)
-            max_bytes = (await streams.event_limit(self._buffer, stream.name)).max_bytes
-            max_events = self._gate.settings.max_batch_events
-            bodies = json_bodies.split_batch(body, _content_type(request), max_events, max_bytes)
-        except ReservoirError as error:
-            streams.count_refusal(self._buffer, stream.name, error)
-            raise
+    def _batch_terms(self, head: Head) -> Terms:
+        each, most = self._event_terms(head).limit, self._gate.settings.max_batch_bytes
+        whole = each._replace(max_bytes=most, reason="batch_too_large", setting="max_batch_bytes")
+        return Terms(whole, partial(self._examine_batch, each.max_bytes))
+
+    def _examine_event(self, head: Head, body: bytes) -> Verdict:
+        key, headers = self._key(head), self._kept_headers(head)
+        content_type = head.headers.get("Content-Type")
+        if content_type != JSON:
+            content_type = _content_type(head)
+        if content_type == JSON or is_json(content_type):
+            json_bodies.check_document(body)
+        batch = batches.one(streams.name_in(head), body, key, content_type, headers)
+        return Verdict(batch, _accepted)
+
+    def _examine_batch(self, max_event_bytes: int, head: Head, body: bytes) -> Verdict:
+        key, headers = self._key(head), self._kept_headers(head)
+        max_events = self._gate.settings.max_batch_events
+        bodies = json_bodies.split_batch(body, _content_type(head), max_events, max_event_bytes)
         events = [NewEvent(each, None, JSON, headers) for each in bodies] if headers else bodies
-        receipts = await stream.append_many(events, key=key, content_type=JSON)
-        first, last = receipts[0], receipts[-1]
-        return json_reply(BatchAccepted(len(receipts), first.seq, last.seq, first.duplicate), 202)
+        return Verdict(batches.many(streams.name_in(head), events, key, JSON), _batch_accepted)
 
-    def _key(self, request: web.Request) -> str | None:
+    def _key(self, head: Head) -> str | None:
         for name in self._key_headers:
-            if name in request.headers:
-                if not (key := _header(request, name)):
+            if name in head.headers:
+                if not (key := _header(head, name)):
                     raise InvalidEvent("invalid_event", f"the {name} header is empty")
                 return key
         return None
 
-    def _kept_headers(self, request: web.Request) -> dict[str, str] | None:
+    def _kept_headers(self, head: Head) -> dict[str, str] | None:
         if self._kept is None:
             return None
-        names = self._kept.candidates(request.headers)
-        return {name: _header(request, name) for name in names}
+        names = self._kept.candidates(head.headers)
+        return {name: _header(head, name) for name in names}
 
 
-def _content_type(request: web.Request) -> str:
-    sent = _header(request, "Content-Type") or BYTES
+def _accepted(receipts: list[Receipt]) -> Reply:
+    return as_json(Accepted(receipts[0].seq, receipts[0].duplicate), 202)
+
+
+def _batch_accepted(receipts: list[Receipt]) -> Reply:
+    first, last = receipts[0], receipts[-1]
+    return as_json(BatchAccepted(len(receipts), first.seq, last.seq, first.duplicate), 202)
+
+
+def _content_type(head: Head) -> str:
+    sent = _header(head, "Content-Type") or BYTES
     # These two types are not counted in an event's size, but only when in lower case.
     return sent.lower() if sent.lower() in (JSON, BYTES) else sent
 
 
-def _header(request: web.Request, name: str) -> str:
-    value = ", ".join(request.headers.getall(name, ()))
+def _header(head: Head, name: str) -> str:
+    value = ", ".join(head.headers.getall(name, ()))
     try:
         value.encode()
     except UnicodeEncodeError:

@@ -8,11 +8,16 @@ from reservoir.api.async_queue import AsyncStream
 from reservoir.api.asynchronous import AsyncReservoir, engine_of
 from reservoir.http.body import BodyLimit
 from reservoir.http.gate import Route
+from reservoir.http.head import Head
 from reservoir.model.errors import InvalidRequest, ReservoirError, StorageFailed
 from reservoir.model.limits import MAX_INTEGER
 from reservoir.model.streams import DEFAULT, NAME
 
 PREFIX = "/v1/streams/{stream}"
+
+
+class UnseenStream(Exception):
+    """This process knows no stream of that name. `find` raises, or brings it up to date."""
 
 
 def for_every_stream(*routes: Route) -> list[Route]:
@@ -21,19 +26,19 @@ def for_every_stream(*routes: Route) -> list[Route]:
     return [*routes, *named]
 
 
-def name_in(request: web.Request) -> str:
-    return request.match_info.get("stream", DEFAULT)
+def name_in(head: Head) -> str:
+    return head.match_info.get("stream", DEFAULT)
 
 
-def check_query(buffer: AsyncReservoir, request: web.Request) -> None:
+def check_query(buffer: AsyncReservoir, head: Head) -> None:
     """Only `/readyz` takes `?stream=`. To ignore it elsewhere would feed or purge the wrong stream.
 
     A value that is no stream's name is let through, since a sender's URL may have any query.
     """
-    if not request.rel_url.raw_query_string:
+    if not head.rel_url.raw_query_string:
         return
-    meant = request.query.get("stream")
-    if meant in engine_of(buffer).store.terms and meant != name_in(request):
+    meant = head.rel_url.query.get("stream")
+    if meant in engine_of(buffer).store.terms and meant != name_in(head):
         raise InvalidRequest(f"name the stream in the path, not the query: /v1/streams/{meant}/...")
 
 
@@ -63,17 +68,15 @@ async def find(buffer: AsyncReservoir, name: str) -> AsyncStream:
     return await buffer.stream(name, create=False)
 
 
-async def event_limit(buffer: AsyncReservoir, name: str) -> BodyLimit:
-    store = engine_of(buffer).store
-    while name not in (terms := store.terms):
-        await find(buffer, name)  # it raises, or brings the terms up to date
+def event_limit(buffer: AsyncReservoir, name: str, *, inflates: bool = True) -> BodyLimit:
+    if name not in (terms := engine_of(buffer).store.terms):
+        raise UnseenStream
     most = terms[name].limits.max_event_bytes
     most = MAX_INTEGER if most is None else most
-    return BodyLimit(most, "event_too_large", "max_event_bytes", name, len(terms))
+    return BodyLimit(most, "event_too_large", "max_event_bytes", name, len(terms), inflates)
 
 
 def count_refusal(buffer: AsyncReservoir, name: str, error: ReservoirError) -> None:
-    """Counts a refusal that a route makes. The reservoir counts those that it makes itself."""
     engine = engine_of(buffer)
     if name in engine.store.terms:  # or a client could make up names without end
         engine.tally.refused(error, name)

@@ -1,0 +1,149 @@
+"""The fast lane: takes a request that appends from aiohttp's parser straight to the group commit.
+
+Most of what aiohttp spends on a request goes on its `Request`, its `Response` and a task. The lane
+makes none of these. It has no parser and no rule of its own: aiohttp parses every byte, and the
+gate and the route (`routes/intake.py`) judge the request, as they do on the usual way.
+
+It takes only an HTTP/1.1 request whose head is in order and whose plain body has arrived with it.
+Nothing then has to be waited for but the disk. It leaves any other request untouched, for aiohttp.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Mapping
+from email.utils import formatdate
+from functools import lru_cache
+from http.client import responses
+from typing import Any
+
+from aiohttp import HttpVersion, HttpVersion11, StreamReader, web
+from aiohttp.http import SERVER_SOFTWARE, RawRequestMessage
+from msgspec import Struct
+from multidict import MultiMapping
+from yarl import URL
+
+from reservoir.http.body import BodyLimit
+from reservoir.http.gate import GATE, ROUTES, verify
+from reservoir.http.routes.intake import Intake
+from reservoir.http.routes.streams import UnseenStream
+from reservoir.model.errors import ReservoirError
+from reservoir.model.events import Receipt
+from reservoir.senders.reception import Reply
+
+log = logging.getLogger("reservoir.http")
+
+_FAILED = Reply(500, {"Content-Type": "text/plain"}, b"500 Internal Server Error")
+
+
+class _Head(Struct):
+    method: str
+    rel_url: URL
+    version: HttpVersion
+    headers: MultiMapping[str]
+    match_info: Mapping[str, str]
+    remote: str | None
+
+
+class Passage(Struct):
+    """A request in the lane. Give it to `Lane.finish` once its outcome is done."""
+
+    outcome: asyncio.Future[Any]  # of the append: the receipts, or an exception
+    reply: Callable[[list[Receipt]], Reply] | None
+    route: Intake
+    head: _Head
+    limit: BodyLimit
+    size: int
+
+
+class Lane:
+    def __init__(self, app: web.Application) -> None:
+        self._gate, known = app[GATE], app[ROUTES]
+        # Whatever its owner has added to the application must see every request.
+        is_changed = (
+            app.middlewares or app.on_response_prepare or set(app.router.routes()) - {*known}
+        )
+        self._intakes = [
+            (route, added.get_info())
+            for added, route in known.items()
+            if isinstance(route, Intake) and not is_changed
+        ]
+        self._find = lru_cache(maxsize=512)(self._match)
+
+    def take(
+        self, message: RawRequestMessage, content: StreamReader, remote: str | None
+    ) -> Passage | None:
+        url, gate = message.url, self._gate
+        found = self._find(message.method, url.raw_path)
+        if not found or message.version != HttpVersion11 or message.upgrade or url.absolute:
+            return None
+        route, match_info = found
+        head = _Head(message.method, url, message.version, message.headers, match_info, remote)
+        try:
+            verifier = gate._admit(route, head)
+            terms = route.check_head(head)
+        except (ReservoirError, UnseenStream):
+            return None
+        if content.total_bytes > terms.on_loop_bytes:
+            return None
+        if (body := gate._uploads.read_if_arrived(head, content, terms.limit)) is None:
+            return None
+        try:
+            if verifier:
+                verify(verifier, head, body)
+            verdict = terms.examine(head, body)
+            outcome = route.store(verdict.batch) if verdict.batch else _settled([])
+            return Passage(outcome, verdict.reply, route, head, terms.limit, len(body))
+        except Exception as error:
+            return Passage(_settled(error), None, route, head, terms.limit, len(body))
+
+    def finish(self, passage: Passage) -> Reply | None:
+        """The reply, or None if there can be none and the connection must close."""
+        self._gate._uploads.release(passage.size, passage.limit)
+        if passage.outcome.cancelled():
+            return None
+        outcome = passage.outcome.result()
+        if isinstance(outcome, ReservoirError):
+            self._gate._count_refusal(passage.route, passage.head, outcome)
+            body, status, headers = outcome.with_traceback(None).response()
+            return Reply(status, headers, body)
+        if isinstance(outcome, Exception):
+            log.error("failed to handle a request from %s", passage.head.remote, exc_info=outcome)
+            return _FAILED
+        assert passage.reply
+        return passage.reply(outcome)
+
+    def _match(self, method: str, path: str) -> tuple[Intake, dict[str, str]] | None:
+        """By the router's own patterns. A path with an escape is left for it to decode."""
+        for route, info in self._intakes:
+            if route.method == method and "%" not in path:
+                if "pattern" in info and (match := info["pattern"].fullmatch(path)):
+                    return route, match.groupdict()
+                if info.get("path") == path:
+                    return route, {}
+        return None
+
+
+def _settled(outcome: object) -> asyncio.Future[Any]:
+    future = asyncio.get_running_loop().create_future()
+    future.set_result(outcome)
+    return future
+
+
+def on_the_wire(reply: Reply, is_last: bool) -> bytes:
+    """As aiohttp would write it. No header of a reply has a line break: see `Reception.reply`."""
+    status, headers, body = reply
+    head = _opening(status, int(time.time()))
+    for name, value in headers.items():
+        head += f"{name}: {value}\r\n"
+    if status != 204:
+        head += f"Content-Length: {len(body)}\r\n"
+    return (head + ("Connection: close\r\n\r\n" if is_last else "\r\n")).encode() + body
+
+
+@lru_cache(maxsize=8)
+def _opening(status: int, second: int) -> str:
+    return (
+        f"HTTP/1.1 {status} {responses.get(status, '')}\r\n"
+        f"Date: {formatdate(second, usegmt=True)}\r\nServer: {SERVER_SOFTWARE}\r\n"
+    )
