@@ -1,85 +1,88 @@
 """This library beside its peers and its limits, in one run. Prints Markdown tables."""
 
 import argparse
+import json
 import re
-import tempfile
 from functools import partial
 from pathlib import Path
 
-from benchmarks import against, at_scale, chart, operating, streams
-from benchmarks.measuring import Standing, in_turns, json_body, print_table
-from benchmarks.targets import CONTENDERS, TARGETS, Target
+from benchmarks import against, at_scale, operating, report, streams
+from benchmarks.measuring import in_turns, json_body, median_rate, print_table, real_bodies, scratch
+from benchmarks.report import SMALL
+from benchmarks.targets import CONTENDERS
 
-SIZES = {"256 B": 256, "9 KB": 9_000}
+PARTS = ("contenders", "scale", "idle", "find", "disk")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--turns", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=2.0, help="of each run")
-    parser.add_argument(
-        "--only", default="", help="a pattern for the rows to run, 'scale', 'idle' or 'find'"
-    )
-    parser.add_argument("--folder", help="where the files go; it should be on a real disk")
-    parser.add_argument("--chart", type=Path, help="write the chart to this SVG file")
-    parser.add_argument("--bodies", type=Path, help="a folder of real events, as .json files")
-    parser.add_argument("--against", type=Path, help="compare only with this other checkout")
+    option = parser.add_argument
+    option("--turns", type=int, default=3)
+    option("--seconds", type=float, default=1.5, help="of each turn; wrk rounds it")
+    option("--only", nargs="+", default=PARTS, help=f"{', '.join(PARTS)}, or patterns for rows")
+    option("--folder", help="where the files go; it should be on a real disk")
+    option("--bodies", type=real_bodies, help="a folder of real webhooks, as .json files")
+    option("--save", type=Path, help="keep each turn's result in this JSON file")
+    option("--report", type=report.load, nargs="+", help="run nothing, and pool these saved runs")
+    option("--chart", type=Path, help="write the chart to this SVG file")
+    option("--against", type=Path, help="compare only with this other checkout")
     flags = parser.parse_args()
 
-    if flags.against:
-        compare(flags)
-        return
-    if chosen := {name: run for name, run in CONTENDERS.items() if re.search(flags.only, name)}:
-        by_size = {
-            title: in_turns(chosen, flags.turns, json_body(size), flags.seconds, flags.folder)
-            for title, size in SIZES.items()
-        }
-        report(by_size)
-        if flags.chart:
-            flags.chart.write_text(chart.svg(by_size["256 B"], SIZES["256 B"]))
-    if re.search(flags.only, "scale"):
-        with tempfile.TemporaryDirectory(prefix="benchmark-", dir=flags.folder) as folder:
-            at_scale.cost_of_calls(Path(folder), 20_000, 1_000_000, rounds=2_000)
-            at_scale.opening(Path(folder), [1_000_000, 10_000_000])
-    with tempfile.TemporaryDirectory(prefix="benchmark-", dir=flags.folder) as folder:
-        if re.search(flags.only, "idle"):
-            streams.at_rest(Path(folder), seconds=10 * flags.seconds)
-            streams.claim_beside(Path(folder), 1_000_000, rounds=2_000)
-        if re.search(flags.only, "find"):
-            operating.among(Path(folder), 1_000_000, rounds=200)
-        if flags.bodies:
-            streams.on_disk(Path(folder), flags.bodies)
+    patterns = [word for word in flags.only if word not in PARTS]
+    rows = [
+        row
+        for row in CONTENDERS
+        if "contenders" in flags.only or any(re.search(pattern, row) for pattern in patterns)
+    ]
+    if patterns and not rows:
+        parser.error(f"--only matches no part, and none of these rows: {'; '.join(CONTENDERS)}")
+    columns = {SMALL: [json_body(256)]}
+    columns |= {"Webhooks": flags.bodies} if flags.bodies else {"9 KB filler": [json_body(9_000)]}
+
+    if flags.report:
+        report.show(flags.report, flags.chart)
+    elif flags.against:
+        compare([row for row in rows if row in against.ROWS], columns, flags)
+    else:
+        race(rows, columns, flags)
+        measure_the_rest(flags)
 
 
-def compare(flags: argparse.Namespace) -> None:
-    def ratio(row: str, body: bytes) -> str:
+def race(rows: list[str], columns: dict[str, list[bytes]], flags: argparse.Namespace) -> None:
+    run: report.Run = {}
+    if chosen := {row: CONTENDERS[row] for row in rows}:
+        for title, bodies in columns.items():
+            run[title] = in_turns(chosen, flags.turns, bodies, flags.seconds, flags.folder)
+    if run:
+        report.show([run], flags.chart)
+        if flags.save:
+            flags.save.write_text(json.dumps(run))
+
+
+def measure_the_rest(flags: argparse.Namespace) -> None:
+    with scratch(flags.folder) as name:
+        folder = Path(name)
+        if "scale" in flags.only:
+            at_scale.cost_of_calls(folder, 20_000, 1_000_000, rounds=2_000)
+            at_scale.opening(folder, [1_000_000, 10_000_000])
+        if "idle" in flags.only:
+            streams.at_rest(folder, seconds=10 * flags.seconds)
+            streams.claim_beside(folder, 1_000_000, rounds=2_000)
+        if "find" in flags.only:
+            operating.among(folder, 1_000_000, rounds=200)
+        if "disk" in flags.only and flags.bodies:
+            streams.on_disk(folder, flags.bodies)
+
+
+def compare(rows: list[str], columns: dict[str, list[bytes]], flags: argparse.Namespace) -> None:
+    def ratio(row: str, bodies: list[bytes]) -> str:
         checkouts = {"this": against.HERE, "that": flags.against}
         both = {name: partial(against.in_checkout, at, row) for name, at in checkouts.items()}
-        standings = in_turns(both, flags.turns, body, flags.seconds, flags.folder)
-        return f"{standings['this'].median / standings['that'].median:.2f}×"
+        turns = in_turns(both, flags.turns, bodies, flags.seconds, flags.folder)
+        return f"{median_rate(turns['this']) / median_rate(turns['that']):.2f}×"
 
-    chosen = [row for row in against.ROWS if re.search(flags.only, row)]
-    bodies = {title: json_body(size) for title, size in SIZES.items()}
-    if flags.bodies:  # the filler is random, so only a real body shows what compression costs
-        samples = sorted((path.read_bytes() for path in flags.bodies.glob("*.json")), key=len)
-        bodies["The median real body"] = samples[len(samples) // 2]
-    rows = [[row, *(ratio(row, body) for body in bodies.values())] for row in chosen]
-    print_table("Against the other checkout (target: 0.9×)", ["Work", *bodies], rows)
-
-
-def report(by_size: dict[str, dict[str, Standing]]) -> None:
-    sizes = list(by_size.values())
-
-    def judged(target: Target) -> list[str]:
-        ratios = [target.reached(standings) for standings in sizes]
-        cells = [f"{r:.3g}×{'' if r >= target.ratio else ' **missed**'}" for r in ratios]
-        return [target.ours, target.against, f"{target.ratio:g}×", *cells]
-
-    rows = [judged(target) for target in TARGETS if target.can_be_judged(sizes[0])]
-    print_table("Ratios", ["Work", "Against", "Target", *by_size], rows)
-    head = ["Work", *(cell for size in by_size for cell in (f"{size}, median", "Range", "p99, ms"))]
-    rows = [[name, *(cell for each in sizes for cell in each[name].cells())] for name in sizes[0]]
-    print_table("Events per second", head, rows)
+    cells = [[row, *(ratio(row, bodies) for bodies in columns.values())] for row in rows]
+    print_table("Against the other checkout (target: 0.9×)", ["Work", *columns], cells)
 
 
 if __name__ == "__main__":

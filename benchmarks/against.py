@@ -1,5 +1,6 @@
 """The library beside another checkout of it, on the same benchmarks and in alternating turns."""
 
+import pickle
 import subprocess
 import sys
 import tempfile
@@ -17,11 +18,9 @@ def in_checkout(checkout: Path, row: str, trial: Trial) -> Result:
     with tempfile.TemporaryDirectory(prefix="benchmark-") as root:
         Path(root, "benchmarks").symlink_to(HERE / "benchmarks")
         Path(root, "reservoir").symlink_to((checkout / "reservoir").resolve(strict=True))
-        command = [sys.executable, "-m", __name__, row, trial.folder.resolve(), str(trial.seconds)]
-        rate = subprocess.check_output(command, cwd=root, input=trial.body)
-    return Result(float(rate))
+        command = [sys.executable, "-m", __name__, row]
+        return Result(float(subprocess.check_output(command, cwd=root, input=pickle.dumps(trial))))
 
 
 if __name__ == "__main__":
-    row, folder, seconds = sys.argv[1:]
-    print(CONTENDERS[row](Trial(Path(folder), sys.stdin.buffer.read(), float(seconds))).per_second)
+    print(CONTENDERS[sys.argv[1]](pickle.load(sys.stdin.buffer)).per_second)

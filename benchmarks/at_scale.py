@@ -23,7 +23,7 @@ def cost_of_calls(folder: Path, small: int, large: int, rounds: int) -> None:
         buffers, registries = {}, {}
         for rows in (small, large):
             buffers[rows] = stack.enter_context(Reservoir.open(folder / f"{rows}.db", limits=ROOMY))
-            fill(buffers[rows], BODY, rows)
+            fill(buffers[rows], [BODY], rows)
             registries[rows] = CollectorRegistry()
             registries[rows].register(ReservoirCollector(buffers[rows]))
         for _ in range(rounds):
@@ -52,7 +52,7 @@ def opening(folder: Path, backlogs: list[int]) -> None:
     path, rows = folder / "opened.db", []
     for backlog in (0, *backlogs):
         with Reservoir.open(path, limits=ROOMY) as buffer:
-            fill(buffer, BODY, backlog - buffer.snapshot().pending_rows)
+            fill(buffer, [BODY], backlog - buffer.snapshot().pending_rows)
         started = time.perf_counter()
         with reservoir_server(path) as server:
             seconds = time.perf_counter() - started

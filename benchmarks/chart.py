@@ -1,6 +1,6 @@
 """The rates of single appends, as one SVG bar chart."""
 
-from benchmarks.measuring import Standing
+from benchmarks.measuring import Turns, median_rate
 
 _BARS = {
     "One caller: diskcache": "diskcache, one caller",
@@ -9,6 +9,7 @@ _BARS = {
     "One caller": "reservoir, one caller",
     "16 threads: huey": "huey, 16 threads",
     "16 threads": "reservoir, 16 threads",
+    "HTTP: Webdis": "Webdis, HTTP, 64 connections",
     "HTTP": "reservoir, HTTP, 64 connections",
     "64 tasks": "reservoir, 64 asyncio tasks",
     "64 clients: Redis": "Redis, 64 clients",
@@ -16,19 +17,18 @@ _BARS = {
 _LEFT, _LONGEST, _TOP, _PITCH = 230, 400, 44, 26
 
 
-def svg(standings: dict[str, Standing], size: int) -> str:
-    most = max(standings[name].median for name in _BARS)
-    height = _TOP + _PITCH * len(_BARS) + 8
+def svg(turns: Turns, size: str) -> str:
+    rates = {label: median_rate(turns[name]) for name, label in _BARS.items() if name in turns}
+    height = _TOP + _PITCH * len(rates) + 8
     lines = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="700" height="{height}" '
         'font-family="sans-serif" font-size="13" fill="#1f2328">',
         '<rect width="100%" height="100%" fill="#fff"/>',
-        f'<text x="12" y="24" font-weight="bold">Synced single appends per second, {size} bytes '
+        f'<text x="12" y="24" font-weight="bold">Synced single appends per second, {size} '
         "each</text>",
     ]
-    for row, (name, label) in enumerate(_BARS.items()):
-        rate, y = standings[name].median, _TOP + _PITCH * row
-        width = _LONGEST * rate / most
+    for row, (label, rate) in enumerate(rates.items()):
+        y, width = _TOP + _PITCH * row, _LONGEST * rate / max(rates.values())
         colour = "#1f6feb" if label.startswith("reservoir") else "#9aa4af"
         lines += [
             f'<text x="{_LEFT - 8}" y="{y + 14}" text-anchor="end">{label}</text>',

@@ -6,11 +6,11 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
-from itertools import chain
+from itertools import chain, cycle
 
 import uvloop
 
-from benchmarks.measuring import BATCH, Result, Trial, fill, p99, repeat, require, require_stored
+from benchmarks.measuring import BATCH, Result, Trial, fill, p99, repeat, require
 from benchmarks.queues import BareApsw, Ours, PersistQueue, Queue, bodies_in
 from reservoir import AsyncReservoir, CapacityRefused, Limits, Reservoir
 
@@ -19,14 +19,19 @@ THREADS = 16
 
 
 def one_caller(kind: type[Queue], trial: Trial) -> Result:
+    bodies = cycle(trial.bodies)
     with closing(kind(trial.path)) as queue:
-        taken = repeat(partial(queue.append, trial.body), trial.seconds, trial.max_events)
+        taken = repeat(lambda: queue.append(next(bodies)), trial.seconds, trial.max_events)
     return _verified(kind, trial, len(taken), sum(taken), taken)
 
 
 def threads(kind: type[Queue], trial: Trial) -> Result:
+    bodies, share = cycle(trial.bodies), trial.max_events // THREADS
     with closing(kind(trial.path)) as queue, ThreadPoolExecutor(THREADS) as pool:
-        append, share = partial(queue.append, trial.body), trial.max_events // THREADS
+
+        def append() -> None:
+            queue.append(next(bodies))
+
         started = time.perf_counter()
         each = [pool.submit(repeat, append, trial.seconds, share) for _ in range(THREADS)]
         taken = [seconds for future in each for seconds in future.result()]
@@ -37,12 +42,13 @@ def threads(kind: type[Queue], trial: Trial) -> Result:
 def tasks(trial: Trial, streams: int = 1) -> Result:
     """With several streams, each task keeps to one."""
     others = [f"stream-{number}" for number in range(1, streams)]
+    bodies, share = cycle(trial.bodies), trial.max_events // TASKS
 
     async def produce(append: Callable[[bytes], Awaitable[object]]) -> list[float]:
         taken: list[float] = []
-        end, share = (now := time.perf_counter()) + trial.seconds, trial.max_events // TASKS
+        end = (now := time.perf_counter()) + trial.seconds
         while now < end and len(taken) < share:
-            await append(trial.body)
+            await append(next(bodies))
             taken.append(-now + (now := time.perf_counter()))
         return taken
 
@@ -58,25 +64,27 @@ def tasks(trial: Trial, streams: int = 1) -> Result:
     taken, seconds = uvloop.run(run())
     with Reservoir.open(trial.path) as buffer:
         queues = [buffer, *[buffer.stream(name) for name in others]]
-        require_stored(chain(*map(bodies_in, queues)), trial.body, len(taken))
+        trial.require_stored(chain(*map(bodies_in, queues)), len(taken))
     return Result(len(taken) / seconds, p99(taken))
 
 
 def batches(kind: type[Ours | BareApsw], trial: Trial) -> Result:
+    trial = trial.in_batches()
     with closing(kind(trial.path)) as queue:
-        append = partial(queue.append_many, [trial.body] * BATCH)
+        append = partial(queue.append_many, trial.bodies)
         taken = repeat(append, trial.seconds, trial.max_events // BATCH)
     return _verified(kind, trial, BATCH * len(taken), sum(taken), taken)
 
 
 def claim_and_ack(trial: Trial) -> Result:
     backlog = min(round(150_000 * trial.seconds), trial.max_events // 2) // BATCH * BATCH
+    trial = trial.in_batches()
     with Reservoir.open(trial.path) as buffer:
-        fill(buffer, trial.body, backlog)
+        fill(buffer, trial.bodies, backlog)
 
         def consume() -> None:
             events = buffer.claim(BATCH)
-            require(all(event.body == trial.body for event in events), "bodies come back whole")
+            require([event.body for event in events] == trial.bodies, "bodies come back whole")
             buffer.ack(events)
 
         taken = repeat(consume, trial.seconds, backlog // BATCH)
@@ -88,14 +96,14 @@ def claim_and_ack(trial: Trial) -> Result:
 
 def get_and_ack(trial: Trial) -> Result:
     """persist-queue has no call for many, so it takes 500 and then acknowledges each."""
-    backlog = 8 * BATCH
+    trial, backlog = trial.in_batches(), 4 * BATCH
     with closing(PersistQueue(trial.path)) as peer:
-        for _ in range(backlog):
-            peer.append(trial.body)
+        for body in trial.first(backlog):
+            peer.append(body)
 
         def consume() -> None:
             items = [peer.queue.get(raw=True) for _ in range(BATCH)]
-            require(all(item["data"] == trial.body for item in items), "bodies come back whole")
+            require([item["data"] for item in items] == trial.bodies, "bodies come back whole")
             for item in items:
                 peer.queue.ack(id=item["pqid"])
 
@@ -105,12 +113,13 @@ def get_and_ack(trial: Trial) -> Result:
 
 
 def refusals(trial: Trial) -> Result:
+    bodies = cycle(trial.bodies)
     with Reservoir.open(trial.path, limits=Limits(max_pending_rows=1)) as buffer:
-        buffer.append(trial.body)
+        buffer.append(next(bodies))
 
         def be_refused() -> None:
             try:
-                buffer.append(trial.body)
+                buffer.append(next(bodies))
             except CapacityRefused:
                 return
             require(False, "a full reservoir refuses")
@@ -126,5 +135,5 @@ def _verified(
     kind: type[Queue], trial: Trial, count: int, seconds: float, taken: list[float]
 ) -> Result:
     with closing(kind(trial.path)) as queue:
-        require_stored(queue.bodies(), trial.body, count)
+        trial.require_stored(queue.bodies(), count)
     return Result(count / seconds, p99(taken))

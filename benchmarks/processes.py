@@ -13,6 +13,10 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any, NamedTuple
 
+import psutil
+
+from benchmarks.measuring import require
+
 
 class Server(NamedTuple):
     port: int
@@ -22,10 +26,18 @@ class Server(NamedTuple):
     def url(self) -> str:
         return f"http://127.0.0.1:{self.port}"
 
-    def get(self, path: str) -> Any:
+    def read(self, path: str) -> str:
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with direct.open(self.url + path, timeout=30) as reply:
-            return json.load(reply)
+            return reply.read().decode()
+
+    def get(self, path: str) -> Any:
+        return json.loads(self.read(path))
+
+    def wait_until_at_rest(self) -> None:
+        """It answers before its forwarders have started, and starting hundreds is work."""
+        shares = (psutil.Process(self.pid).cpu_percent(interval=0.5) for _ in range(60))
+        require(any(share < 5 for share in shares), "the server comes to rest")
 
     def peak_memory_bytes(self) -> int:
         status = Path(f"/proc/{self.pid}/status").read_text()
@@ -36,13 +48,24 @@ def program(name: str) -> str:
     return shutil.which(name) or sys.exit(f"{name} is not on PATH; see docs/performance.md")
 
 
-@contextmanager
-def serving(*command: object, ready_path: str | None = "/healthz") -> Iterator[Server]:
-    """The command is given `--port`. Its log shows only if it fails."""
+def output(name: str, *arguments: object, cwd: Path | None = None) -> str:
+    return subprocess.check_output([program(name), *map(str, arguments)], cwd=cwd, text=True)
+
+
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    arguments = [*map(str, command), "--port", str(port)]
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def serving(
+    *command: object, ready_path: str | None = "/healthz", port: int | None = None
+) -> Iterator[Server]:
+    """Unless it has a port already, the command is given `--port`. Its log shows if it fails."""
+    if port is None:
+        command += ("--port", port := free_port())
+    arguments = list(map(str, command))
     with TemporaryFile() as log, subprocess.Popen(arguments, stdout=log, stderr=log) as process:
         try:
             server = Server(port, process.pid)

@@ -4,16 +4,22 @@ import sys
 
 import uvloop
 from aiohttp import web
+from xxhash import xxh3_64_intdigest
 
-received = {"events": 0, "bytes": 0}
+received = {"events": 0, "checksum": 0}
 
 
 async def accept(request: web.Request) -> web.Response:
-    size = len(await request.read())
+    await request.read()
     received["events"] += 1
-    received["bytes"] += size
     reply = b'{"seq":1,"duplicate":false}'
     return web.Response(body=reply, status=202, content_type="application/json")
+
+
+async def check(request: web.Request) -> web.Response:
+    """For forwarding, where what arrives must be verified."""
+    received["checksum"] += xxh3_64_intdigest(await request.read())
+    return await accept(request)
 
 
 async def report(request: web.Request) -> web.Response:
@@ -22,6 +28,8 @@ async def report(request: web.Request) -> web.Response:
 
 if __name__ == "__main__":
     app = web.Application()
-    app.add_routes([web.post("/v1/events", accept), web.get("/healthz", report)])
+    app.add_routes(
+        [web.post("/v1/events", accept), web.post("/checked", check), web.get("/healthz", report)]
+    )
     port, loop = int(sys.argv[-1]), uvloop.new_event_loop()
     web.run_app(app, host="127.0.0.1", port=port, access_log=None, loop=loop)

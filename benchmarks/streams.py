@@ -47,7 +47,7 @@ def at_rest(folder: Path, seconds: float) -> None:
         ):
             with reservoir_server(folder / f"resting-{streams}.db", *flags) as server:
                 require(len(server.get("/v1/capacity")["streams"]) == streams, "it has them all")
-                time.sleep(3)  # for the forwarders to start
+                server.wait_until_at_rest()
                 share = psutil.Process(server.pid).cpu_percent(interval=seconds)
                 megabytes = server.peak_memory_bytes() / 1e6
             rows.append([str(streams), f"{share:.1f}", f"{megabytes:.0f}"])
@@ -84,9 +84,7 @@ def claim_beside(folder: Path, others: int, rounds: int, limit: int = 10) -> Non
     print_table("Beside another stream's backlog (target: the same)", head, rows)
 
 
-def on_disk(folder: Path, bodies: Path, events: int = 10_000) -> None:
-    samples = [path.read_bytes() for path in sorted(bodies.glob("*.json"))]
-    require(bool(samples), f"{bodies} has .json files")
+def on_disk(folder: Path, samples: list[bytes], events: int = 10_000) -> None:
     backlog, rows = list(islice(cycle(samples), events)), []
     for compression in ("off", "zstd"):
         path = folder / f"{compression}.db"
