@@ -125,7 +125,7 @@ class _HttpProtocol(web.RequestHandler):
         self._answered = 0
         self._headers_timer: asyncio.TimerHandle | None = None
         self._in_lane: Passage | None = None
-        self._is_last_in_lane = False
+        self._is_offering = self._is_last_in_lane = False
 
     @property
     def unanswered(self) -> int:
@@ -141,7 +141,8 @@ class _HttpProtocol(web.RequestHandler):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        if self.input_ended:
+        # Reading a body calls this, in case parsing had paused. For a whole request it has not.
+        if self.input_ended or self._is_offering:
             return
         requests, in_body = self._request_count, not self.body.is_eof()
         # aiohttp's task sleeps on this future. It is hidden so that `_dispatch` decides to wake it.
@@ -212,11 +213,9 @@ class _HttpProtocol(web.RequestHandler):
         message, content = self._messages[0]
         is_alone = len(self._messages) == 1 and not self.writing_paused
         if is_alone and isinstance(message, RawRequestMessage):
-            self._waiter = None  # since reading the body calls `data_received` again
-            try:
-                self._in_lane = self.shared.lane.take(message, content, self._remote)
-            finally:
-                self._waiter = sleeper
+            self._is_offering = True
+            self._in_lane = self.shared.lane.take(message, content, self._remote)
+            self._is_offering = False
             if self._in_lane and self._parser:
                 self._messages.popleft()
                 self._parser.message_consumed()

@@ -1,9 +1,11 @@
 """What a request header's name says: whether it may be stored, and whether a proxy added it."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import translate
 from functools import lru_cache
+
+from multidict import MultiMapping
 
 from reservoir.model.batches import HEADER_NAME
 from reservoir.model.errors import InvalidRequest
@@ -94,9 +96,12 @@ class KeptHeaders:
 
         self._stored_as = stored_as
 
-    def candidates(self, sent: Iterable[str]) -> Iterable[str]:
-        """Those of the names to keep. Each comes once, whatever its letter case."""
-        names: dict[str, str] = {}
-        for name in filter(None, map(self._stored_as, sent)):
-            names.setdefault(name.lower(), name)
-        return names.values()
+    def among(self, sent: MultiMapping[str]) -> dict[str, str]:
+        """Those to keep. One that is repeated, in any letter case, has its values joined."""
+        kept = {name: value for each, value in sent.items() if (name := self._stored_as(each))}
+        if len(set(map(str.lower, sent))) == len(sent):
+            return kept
+        spellings: dict[str, str] = {}
+        for name in kept:
+            spellings.setdefault(name.lower(), name)
+        return {name: ", ".join(sent.getall(name)) for name in spellings.values()}

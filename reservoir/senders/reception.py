@@ -43,6 +43,7 @@ class Reception:
             self._key_field = door.key_field
         own = (*sender.own_headers, *self._key_headers, "User-Agent", *TRACING)
         self._kept = KeptHeaders((*own, *also_kept), may_pass_a_door)
+        self._token_header = [door.token_header] if door.token_header else []
         self._telling = [s for s in door.secrets if len(s) >= _TELLING_SECRET_CHARACTERS]
         body = sender.reply_body if door.reply_body is None else door.reply_body
         self._fixed_reply = _fixed_reply(door.reply_status, body)
@@ -54,8 +55,8 @@ class Reception:
         if scheme.lower() == "basic":
             with suppress(ValueError):
                 found.append(base64.b64decode(value).decode("latin-1").partition(":")[2])
-        if self.door.token_header:
-            found += headers.getall(self.door.token_header, ())
+        for name in self._token_header:
+            found += headers.getall(name, ())
         # A + is taken as it is: no token has a space.
         return found + [
             unquote(part.partition("=")[2]) for part in query.split("&") if _is_token(part)
@@ -83,7 +84,7 @@ class Reception:
         origin = Origin(
             method=method,
             path=message.path,
-            query=self._kept_query(message.query),
+            query=message.query and self._kept_query(message.query),
             encoding=_value(headers, "Content-Encoding"),
             has_content_type=content_type is not None,
             proof=None if self.door.sender == "none" else self.door.sender,
@@ -109,17 +110,21 @@ class Reception:
         return key if key and is_usable and not ("\ufffd" in key or self._has_secret(key)) else None
 
     def _kept_headers(self, headers: Headers) -> dict[str, str]:
+        kept = wanted = self._kept.among(headers)
+        # One look at all of the values together clears nearly every request.
+        if not self._may_store(" ".join(kept.values())):
+            kept = {name: value for name, value in kept.items() if self._may_store(value)}
         # Connection lists the headers that were meant for one hop only.
-        named = f"{self.door.token_header or ''},{_value(headers, 'Connection') or ''}"
-        private = named.lower().replace(" ", "").split(",")
-        kept = {}
-        for name in self._kept.candidates(headers):
-            value = _value(headers, name, if_empty="")
-            if self.scheme and name.lower() in self.scheme.covers:
-                kept[name] = headers[name]  # as it was verified, since it will be signed again
-            elif value is not None and name.lower() not in private and not self._has_secret(value):
-                kept[name] = value
+        if named := [*headers.getall("Connection", ()), *self._token_header]:
+            private = ",".join(named).lower().replace(" ", "").split(",")
+            kept = {name: value for name, value in kept.items() if name.lower() not in private}
+        if self.scheme and (covers := self.scheme.covers):
+            # These are kept as they were verified, since they will be signed again.
+            kept |= {name: headers[name] for name in wanted if name.lower() in covers}
         return kept
+
+    def _may_store(self, value: str) -> bool:
+        return batches.is_one_line(value) and not self._has_secret(value)
 
     def _kept_query(self, query: str) -> str:
         kept = (p for p in query.split("&") if not (_is_token(p) or self._has_secret(p)))
@@ -136,12 +141,12 @@ def _is_token(parameter: str) -> bool:
     return unquote_plus(parameter.partition("=")[0]).lower() == "token"
 
 
-def _value(headers: Headers, name: str, if_empty: str | None = None) -> str | None:
-    """None if the header is missing, or is not one line of text."""
+def _value(headers: Headers, name: str) -> str | None:
+    """None if the header is missing or empty, or is not one line of text."""
     if not (values := headers.getall(name, None)):
         return None
     value = ", ".join(values)
-    return (value or if_empty) if batches.is_one_line(value) else None
+    return value if value and batches.is_one_line(value) else None
 
 
 def _fixed_reply(status: int, body: str | None) -> Reply | None:

@@ -77,8 +77,7 @@ class IngestRoutes:
     def _kept_headers(self, head: Head) -> dict[str, str] | None:
         if self._kept is None:
             return None
-        names = self._kept.candidates(head.headers)
-        return {name: _header(head, name) for name in names}
+        return {name: _utf8(name, value) for name, value in self._kept.among(head.headers).items()}
 
 
 def _accepted(receipts: list[Receipt]) -> Reply:
@@ -97,7 +96,10 @@ def _content_type(head: Head) -> str:
 
 
 def _header(head: Head, name: str) -> str:
-    value = ", ".join(head.headers.getall(name, ()))
+    return _utf8(name, ", ".join(head.headers.getall(name, ())))
+
+
+def _utf8(name: str, value: str) -> str:
     try:
         value.encode()
     except UnicodeEncodeError:
