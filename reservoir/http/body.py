@@ -12,10 +12,11 @@ import io
 import math
 import zlib
 from collections import defaultdict
-from typing import NamedTuple
 
 from aiohttp import HttpVersion11, StreamReader, hdrs, web
 from aiohttp.http import HttpProcessingError
+from msgspec import Struct
+from msgspec.structs import replace
 
 from reservoir.http.head import Head
 from reservoir.model.errors import (
@@ -36,7 +37,7 @@ _STALLED_AFTER_SECONDS = 1.0
 _SMALL_CHUNK_BYTES = 4096
 
 
-class BodyLimit(NamedTuple):
+class BodyLimit(Struct, frozen=True):
     max_bytes: int
     reason: str = "event_too_large"
     setting: str = "this route's limit"
@@ -78,28 +79,30 @@ class BodyReader:
     def uploading(self) -> bool:
         return bool(self._uploads)
 
-    def read_if_arrived(self, head: Head, content: StreamReader, limit: BodyLimit) -> bytes | None:
-        """A plain body that has arrived whole and fits, or None for any other, which is left."""
-        size = content.total_bytes
-        if size > limit.max_bytes or self._short_bytes(size, limit) > 0:
-            return None
-        headers = head.headers
-        encoded = hdrs.CONTENT_ENCODING in headers or hdrs.TRANSFER_ENCODING in headers
-        if encoded or not content.is_eof() or content.exception():
-            return None
-        body = content.read_nowait()
-        if len(body) != size:
-            return None
-        self._count(size, limit)
-        return body
+    def has_arrived(self, head: Head, content: StreamReader, limit: BodyLimit) -> bool:
+        """Whether the body is plain, is here whole, and fits without evicting another."""
+        size, headers = content.total_bytes, head.headers
+        return (
+            content.is_eof()
+            and size <= limit.max_bytes
+            and not (hdrs.CONTENT_ENCODING in headers or hdrs.TRANSFER_ENCODING in headers)
+            and not content.exception()
+            and self._short_bytes(size, limit) <= 0
+        )
 
     async def read(self, request: web.Request, limit: BodyLimit) -> bytes:
         """The whole body, inflated. It counts towards the cap until `release`."""
+        content = request.content
+        if self.has_arrived(request, content, limit):
+            body = content.read_nowait()
+            if len(body) == content.total_bytes:  # or a host's middleware has read from it
+                self.hold(len(body), limit)
+                return body
         _check_transfer_encoding(request)
         most_bytes = self._max_bytes - (limit.streams - 1) * self._floor_bytes(limit)
         if limit.max_bytes > most_bytes:
             # A body above the cap can never fit, so it must get a 413, not a 503 that says retry.
-            limit = limit._replace(max_bytes=most_bytes, setting="max_in_flight_bytes")
+            limit = replace(limit, max_bytes=most_bytes, setting="max_in_flight_bytes")
         is_inflated = request.body_exists and request.content.total_compressed_bytes is not None
         if is_inflated and not limit.inflates:
             detail = "this server inflates bodies, and a door must not: set auto_decompress=False"
@@ -122,8 +125,13 @@ class BodyReader:
         self._charge(len(body), limit)
         return body
 
+    def hold(self, size: int, limit: BodyLimit) -> None:
+        self._used_bytes += size
+        self._used_by[limit.stream] += size
+
     def release(self, size: int, limit: BodyLimit) -> None:
-        self._count(-size, limit)
+        self._used_bytes -= size
+        self._used_by[limit.stream] -= size
 
     def close(self) -> None:
         for upload in list(self._uploads):
@@ -161,7 +169,7 @@ class BodyReader:
                     self._add(upload, chunk, complete)
             if upload.size != request.content.total_bytes:
                 raise RuntimeError("a middleware of the host has consumed the request's body")
-            self._count(upload.size, limit)
+            self.hold(upload.size, limit)
             return b"".join(upload.chunks)
         except TimeoutError:
             detail = f"the body stalled for {self._timeout_seconds:g} s (read_timeout_seconds)"
@@ -199,7 +207,7 @@ class BodyReader:
                 self._evict(sorted(behind, key=lambda other: other.kept_up_until), size, limit)
             if self._short_bytes(size, limit) > 0:
                 raise self._overloaded("too many bytes are in flight")
-        self._count(size, limit)
+        self.hold(size, limit)
 
     def _evict(self, uploads: list[_Upload], size: int, limit: BodyLimit) -> None:
         for other in uploads:
@@ -220,10 +228,6 @@ class BodyReader:
 
     def _floor_bytes(self, limit: BodyLimit) -> int:
         return self._floors_bytes // limit.streams
-
-    def _count(self, size: int, limit: BodyLimit) -> None:
-        self._used_bytes += size
-        self._used_by[limit.stream] += size
 
     def _overloaded(self, detail: str) -> CapacityRefused:
         return CapacityRefused("overloaded", detail, limit=self._max_bytes, used=self._used_bytes)

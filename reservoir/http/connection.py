@@ -125,7 +125,6 @@ class _HttpProtocol(web.RequestHandler):
         self._answered = 0
         self._headers_timer: asyncio.TimerHandle | None = None
         self._in_lane: Passage | None = None
-        self._is_offering = self._is_last_in_lane = False
 
     @property
     def unanswered(self) -> int:
@@ -141,8 +140,7 @@ class _HttpProtocol(web.RequestHandler):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        # Reading a body calls this, in case parsing had paused. For a whole request it has not.
-        if self.input_ended or self._is_offering:
+        if self.input_ended:
             return
         requests, in_body = self._request_count, not self.body.is_eof()
         # aiohttp's task sleeps on this future. It is hidden so that `_dispatch` decides to wake it.
@@ -211,15 +209,12 @@ class _HttpProtocol(web.RequestHandler):
         if self._in_lane or not self._messages or sleeper is None or sleeper.done():
             return
         message, content = self._messages[0]
-        is_alone = len(self._messages) == 1 and not self.writing_paused
+        is_alone = len(self._messages) == 1 and not self._paused
         if is_alone and isinstance(message, RawRequestMessage):
-            self._is_offering = True
             self._in_lane = self.shared.lane.take(message, content, self._remote)
-            self._is_offering = False
             if self._in_lane and self._parser:
                 self._messages.popleft()
                 self._parser.message_consumed()
-                self._is_last_in_lane = message.should_close
                 self._in_lane.outcome.add_done_callback(self._leave_lane)
                 return
         sleeper.set_result(None)
@@ -228,7 +223,7 @@ class _HttpProtocol(web.RequestHandler):
         assert self._in_lane
         passage, self._in_lane = self._in_lane, None
         reply = self.shared.lane.finish(passage)
-        is_last = self._count_answer() or self._is_last_in_lane or not reply or reply.status == 500
+        is_last = self._count_answer() or passage.is_last or not reply or reply.status == 500
         if reply and self.transport is not None and not self.transport.is_closing():
             self.transport.write(on_the_wire(reply, is_last))
         if is_last:

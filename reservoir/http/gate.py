@@ -113,14 +113,15 @@ class Gate:
                 verifier = self._admit(route, request)
                 limit = await route._body_limit(request)
                 reader = self._small if limit is _SMALL_BODY else self._uploads
-                body = reader.read_if_arrived(request, request.content, limit)
-                if body is None:
-                    body = await reader.read(request, limit)
+                body = await reader.read(request, limit)
                 if verifier:
                     verify(verifier, request, body)
                 return await route.handler(request, body)
             except ReservoirError as error:
-                self._count_refusal(route, request, error)
+                route._refused(request, error)
+                if isinstance(error, Denied):
+                    # Log the route's path: the request's is a stranger's text and may hold a token.
+                    self._denials.report(error, f"{route.method} {route.path}", request.remote)
                 return _refusal(request, error)
             finally:
                 if body is not None:
@@ -135,12 +136,6 @@ class Gate:
         if route.role is None:
             return None
         return self._guard.admit(route.role, head, route.scrapable, route.for_accounts)
-
-    def _count_refusal(self, route: Route, head: Head, error: ReservoirError) -> None:
-        route._refused(head, error)
-        if isinstance(error, Denied):
-            # Log the route's path: the request's is a stranger's text and may hold a token.
-            self._denials.report(error, f"{route.method} {route.path}", head.remote)
 
     def _switch_to(self, settings: HttpSettings, guard: Guard) -> None:
         """New requests meet these tokens, secrets and doors. The bounds on requests stay."""

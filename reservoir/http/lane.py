@@ -4,8 +4,8 @@ Most of what aiohttp spends on a request goes on its `Request`, its `Response` a
 makes none of these. It has no parser and no rule of its own: aiohttp parses every byte, and the
 gate and the route (`routes/intake.py`) judge the request, as they do on the usual way.
 
-It takes only an HTTP/1.1 request whose head is in order and whose plain body has arrived with it.
-Nothing then has to be waited for but the disk. It leaves any other request untouched, for aiohttp.
+It takes only an HTTP/1.1 request whose plain body has arrived with its head, and which those rules
+let through. Nothing is then waited for but the disk. Any other it leaves untouched, for aiohttp.
 """
 
 import asyncio
@@ -26,7 +26,6 @@ from yarl import URL
 from reservoir.http.body import BodyLimit
 from reservoir.http.gate import GATE, ROUTES, verify
 from reservoir.http.routes.intake import Intake
-from reservoir.http.routes.streams import UnseenStream
 from reservoir.model.errors import ReservoirError
 from reservoir.model.events import Receipt
 from reservoir.senders.reception import Reply
@@ -49,11 +48,12 @@ class Passage(Struct):
     """A request in the lane. Give it to `Lane.finish` once its outcome is done."""
 
     outcome: asyncio.Future[Any]  # of the append: the receipts, or an exception
-    reply: Callable[[list[Receipt]], Reply] | None
+    reply: Callable[[list[Receipt]], Reply]
     route: Intake
     head: _Head
     limit: BodyLimit
     size: int
+    is_last: bool  # its client has asked for the connection to be closed
 
 
 class Lane:
@@ -73,7 +73,7 @@ class Lane:
     def take(
         self, message: RawRequestMessage, content: StreamReader, remote: str | None
     ) -> Passage | None:
-        url, gate = message.url, self._gate
+        url, gate, uploads = message.url, self._gate, self._gate._uploads
         found = self._find(message.method, url.raw_path)
         if not found or message.version != HttpVersion11 or message.upgrade or url.absolute:
             return None
@@ -81,21 +81,20 @@ class Lane:
         head = _Head(message.method, url, message.version, message.headers, match_info, remote)
         try:
             verifier = gate._admit(route, head)
-            terms = route.check_head(head)
-        except (ReservoirError, UnseenStream):
-            return None
-        if content.total_bytes > terms.on_loop_bytes:
-            return None
-        if (body := gate._uploads.read_if_arrived(head, content, terms.limit)) is None:
-            return None
-        try:
+            terms, size = route.check_head(head), content.total_bytes
+            if size > terms.on_loop_bytes or not uploads.has_arrived(head, content, terms.limit):
+                return None
+            body = b"".join(content._buffer) if size else b""  # this leaves it there for aiohttp
             if verifier:
                 verify(verifier, head, body)
             verdict = terms.examine(head, body)
-            outcome = route.store(verdict.batch) if verdict.batch else _settled([])
-            return Passage(outcome, verdict.reply, route, head, terms.limit, len(body))
-        except Exception as error:
-            return Passage(_settled(error), None, route, head, terms.limit, len(body))
+            if verdict.batch is None:
+                return None
+            outcome = route.store(verdict.batch)
+        except Exception:
+            return None  # aiohttp's handler will meet the same error, and count and answer it
+        uploads.hold(size, terms.limit)
+        return Passage(outcome, verdict.reply, route, head, terms.limit, size, message.should_close)
 
     def finish(self, passage: Passage) -> Reply | None:
         """The reply, or None if there can be none and the connection must close."""
@@ -104,13 +103,12 @@ class Lane:
             return None
         outcome = passage.outcome.result()
         if isinstance(outcome, ReservoirError):
-            self._gate._count_refusal(passage.route, passage.head, outcome)
-            body, status, headers = outcome.with_traceback(None).response()
+            passage.route._refused(passage.head, outcome)
+            body, status, headers = outcome.response()
             return Reply(status, headers, body)
         if isinstance(outcome, Exception):
             log.error("failed to handle a request from %s", passage.head.remote, exc_info=outcome)
             return _FAILED
-        assert passage.reply
         return passage.reply(outcome)
 
     def _match(self, method: str, path: str) -> tuple[Intake, dict[str, str]] | None:
@@ -124,17 +122,11 @@ class Lane:
         return None
 
 
-def _settled(outcome: object) -> asyncio.Future[Any]:
-    future = asyncio.get_running_loop().create_future()
-    future.set_result(outcome)
-    return future
-
-
 def on_the_wire(reply: Reply, is_last: bool) -> bytes:
     """As aiohttp would write it. No header of a reply has a line break: see `Reception.reply`."""
-    status, headers, body = reply
+    status, body = reply.status, reply.body
     head = _opening(status, int(time.time()))
-    for name, value in headers.items():
+    for name, value in reply.headers.items():
         head += f"{name}: {value}\r\n"
     if status != 204:
         head += f"Content-Length: {len(body)}\r\n"

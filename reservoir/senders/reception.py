@@ -4,9 +4,9 @@ import base64
 import string
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
 from urllib.parse import quote, unquote, unquote_plus
 
+from msgspec import Struct
 from multidict import MultiMapping
 
 from reservoir.model import batches
@@ -26,7 +26,7 @@ _TELLING_SECRET_CHARACTERS = 8
 Headers = MultiMapping[str]
 
 
-class Reply(NamedTuple):
+class Reply(Struct, frozen=True):
     status: int
     headers: dict[str, str]
     body: bytes = b""

@@ -9,9 +9,9 @@ from random import Random
 import pytest
 from aiohttp import web
 
+from reservoir.engine.writer import Writer
 from reservoir.http import Access, Door, HttpSettings, create_app, listen
 from reservoir.http.lane import Lane
-from reservoir.http.routes.intake import Intake
 from tests.http.client import Client
 from tests.http.conftest import hold_appends
 
@@ -50,7 +50,8 @@ async def test_a_connection_goes_in_and_out_of_the_lane(door, taken):
         (request(b"/healthz", b"", method=b"GET"), 200, False),
         (request(b"/v1/events/batch", b"1\n2"), 202, True),
         (request(b"/v1/events", chunked=True), 202, False),
-        (request(b"/v1/streams/default/events", b"{", JSON), 400, True),
+        (request(b"/v1/streams/default/events", b"{", JSON), 400, False),
+        (request(b"/v1/streams/default/events", b""), 202, True),
         (request(b"/v1/events", b"x" * 100_000), 202, False),
         (request(b"/in/a?x=1", method=b"PUT"), 200, True),
         (request(b"/in/b"), 404, False),
@@ -97,7 +98,7 @@ async def test_a_client_that_leaves_gives_its_bytes_back(serve, monkeypatch, tak
 
 
 async def test_an_unexpected_error_is_a_500_and_is_logged(server, monkeypatch, caplog, taken):
-    monkeypatch.setattr(Intake, "store", lambda *_: 1 / 0)
+    monkeypatch.setattr(Writer, "submit", lambda *_: 1 / 0)
     connection = await server.begin(length=1, sent=b"x")
     assert ((await connection.reply()).status, await connection.rest()) == (500, b"")
     assert taken and "ZeroDivisionError" in caplog.text

@@ -2,6 +2,8 @@
 
 from functools import partial
 
+from msgspec.structs import replace
+
 from reservoir.api.asynchronous import AsyncReservoir
 from reservoir.http import json_bodies
 from reservoir.http.gate import Gate, Route
@@ -46,7 +48,7 @@ class IngestRoutes:
 
     def _batch_terms(self, head: Head) -> Terms:
         each, most = self._event_terms(head).limit, self._gate.settings.max_batch_bytes
-        whole = each._replace(max_bytes=most, reason="batch_too_large", setting="max_batch_bytes")
+        whole = replace(each, max_bytes=most, reason="batch_too_large", setting="max_batch_bytes")
         return Terms(whole, partial(self._examine_batch, each.max_bytes))
 
     def _examine_event(self, head: Head, body: bytes) -> Verdict:
