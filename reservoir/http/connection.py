@@ -225,7 +225,7 @@ class _HttpProtocol(web.RequestHandler):
         reply = self.shared.lane.finish(passage)
         is_last = self._count_answer() or passage.is_last or not reply or reply.status == 500
         if reply and self.transport is not None and not self.transport.is_closing():
-            self.transport.write(on_the_wire(reply, is_last))
+            self.transport.write(on_the_wire(reply, passage.head.version, is_last))
         if is_last:
             self.force_close()
         elif self._messages:

@@ -4,8 +4,8 @@ Most of what aiohttp spends on a request goes on its `Request`, its `Response` a
 makes none of these. It has no parser and no rule of its own: aiohttp parses every byte, and the
 gate and the route (`routes/intake.py`) judge the request, as they do on the usual way.
 
-It takes only an HTTP/1.1 request whose plain body has arrived with its head, and which those rules
-let through. Nothing is then waited for but the disk. Any other it leaves untouched, for aiohttp.
+It takes only a request whose plain body has arrived with its head, and which those rules let
+through. Nothing is then waited for but the disk. Any other it leaves untouched, for aiohttp.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ from functools import lru_cache
 from http.client import responses
 from typing import Any
 
-from aiohttp import HttpVersion, HttpVersion11, StreamReader, web
+from aiohttp import HttpVersion, HttpVersion10, HttpVersion11, StreamReader, web
 from aiohttp.http import SERVER_SOFTWARE, RawRequestMessage
 from msgspec import Struct
 from multidict import MultiMapping
@@ -75,10 +75,15 @@ class Lane:
     ) -> Passage | None:
         url, gate, uploads = message.url, self._gate, self._gate._uploads
         found = self._find(message.method, url.raw_path)
-        if not found or message.version != HttpVersion11 or message.upgrade or url.absolute:
+        if not found or message.upgrade or url.absolute:
+            return None
+        # nginx speaks HTTP/1.0 unless it is told otherwise, with a connection for each request.
+        if (version := message.version) != HttpVersion11 and (
+            version != HttpVersion10 or not message.should_close
+        ):
             return None
         route, match_info = found
-        head = _Head(message.method, url, message.version, message.headers, match_info, remote)
+        head = _Head(message.method, url, version, message.headers, match_info, remote)
         try:
             verifier = gate._admit(route, head)
             terms, size = route.check_head(head), content.total_bytes
@@ -122,20 +127,20 @@ class Lane:
         return None
 
 
-def on_the_wire(reply: Reply, is_last: bool) -> bytes:
+def on_the_wire(reply: Reply, version: HttpVersion, is_last: bool) -> bytes:
     """As aiohttp would write it. No header of a reply has a line break: see `Reception.reply`."""
     status, body = reply.status, reply.body
-    head = _opening(status, int(time.time()))
+    head = _opening(version, status, is_last, int(time.time()))
     for name, value in reply.headers.items():
         head += f"{name}: {value}\r\n"
     if status != 204:
         head += f"Content-Length: {len(body)}\r\n"
-    return (head + ("Connection: close\r\n\r\n" if is_last else "\r\n")).encode() + body
+    return (head + "\r\n").encode() + body
 
 
-@lru_cache(maxsize=8)
-def _opening(status: int, second: int) -> str:
+@lru_cache(maxsize=16)
+def _opening(version: HttpVersion, status: int, is_last: bool, second: int) -> str:
     return (
-        f"HTTP/1.1 {status} {responses.get(status, '')}\r\n"
+        f"HTTP/1.{version.minor} {status} {responses.get(status, '')}\r\n"
         f"Date: {formatdate(second, usegmt=True)}\r\nServer: {SERVER_SOFTWARE}\r\n"
-    )
+    ) + ("Connection: close\r\n" if is_last and version == HttpVersion11 else "")

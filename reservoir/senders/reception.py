@@ -4,6 +4,7 @@ import base64
 import string
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 from urllib.parse import quote, unquote, unquote_plus
 
 from msgspec import Struct
@@ -95,10 +96,9 @@ class Reception:
 
     def reply(self, headers: Headers) -> Reply:
         """Unless it is fixed: an empty body of the request's type, which OTLP also accepts."""
-        if self._fixed_reply:
-            return self._fixed_reply
-        content_type = _value(headers, "Content-Type") or "text/plain"
-        return _reply(self.door.reply_status, content_type, "{}" if is_json(content_type) else "")
+        return self._fixed_reply or _empty_reply(
+            self.door.reply_status, _value(headers, "Content-Type") or "text/plain"
+        )
 
     def _key(self, headers: Headers, body: bytes, content_type: str) -> str | None:
         if self._key_field:
@@ -157,6 +157,11 @@ def _fixed_reply(status: int, body: str | None) -> Reply | None:
     if problem_with(body.encode()) is None:
         return _reply(status, batches.JSON, body)
     return _reply(status, "text/xml" if body.startswith("<") else "text/plain", body)
+
+
+@lru_cache(maxsize=32)
+def _empty_reply(status: int, content_type: str) -> Reply:
+    return _reply(status, content_type, "{}" if is_json(content_type) else "")
 
 
 def _reply(status: int, content_type: str, body: str) -> Reply:

@@ -10,8 +10,10 @@ import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple, cast
+from typing import cast
 from urllib.parse import parse_qs, urlsplit
+
+from msgspec import Struct
 
 from reservoir.model.errors import InvalidRequest
 from reservoir.senders.fields import FORM, form_fields, media_type
@@ -19,7 +21,7 @@ from reservoir.senders.fields import FORM, form_fields, media_type
 _TOLERANCE_SECONDS = 300
 
 
-class Message(NamedTuple):
+class Message(Struct, frozen=True):
     """A request, as far as any signature covers it. `headers` must ignore letter case."""
 
     headers: Mapping[str, str]

@@ -56,6 +56,8 @@ async def test_a_connection_goes_in_and_out_of_the_lane(door, taken):
         (request(b"/in/a?x=1", method=b"PUT"), 200, True),
         (request(b"/in/b"), 404, False),
         *[(request(b"/in/a"), 200, True)] * 40,  # more than aiohttp's parser lets wait
+        (request(b"/in/a", b"x", b"Connection: keep-alive", version=b"1.0"), 200, False),
+        (request(b"/in/a", version=b"1.0"), 200, True),
     ]:
         taken.clear()
         await connection.send(sent)
@@ -158,7 +160,7 @@ def random_request(random, is_last):
         body, headers = gzip.compress(body, mtime=0), [*headers, b"Content-Encoding: gzip"]
     version = b"1.1"
     if is_last:
-        version = usually(version, b"1.0")
+        version = random.choice([version, b"1.0"])
         headers.append(usually(b"Connection: close", b"Connection: upgrade, close\r\nUpgrade: h2c"))
     random.shuffle(headers)
     options = {"method": usually(b"POST", b"PUT", b"DELETE"), "chunked": usually(False, True)}
