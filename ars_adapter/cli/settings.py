@@ -71,7 +71,7 @@ class KeepAliveSection(Section):
 
 class ArsAccessSection(Section):
     title = "Access (other users can read flags: put secrets in files or the environment)"
-    target = "reservoir.http:Access"
+    target = "reservoir.http.accounts:AccountAccess"
 
     operate_token = secret("The bearer token for every tool.")
     consume_token = secret("The bearer token for reading tools and /metrics.")

@@ -24,6 +24,7 @@ from ars_adapter.server.mcp import require_sdk
 from ars_adapter.server.metrics import ServerMetrics
 from reservoir import ReservoirError
 from reservoir.http import Access, Gate, HttpSettings, Route, problem_reply
+from reservoir.http.accounts import AccountRoute, may_operate
 
 _ACCOUNT_PATH = "/v1/accounts/{account}"
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -51,7 +52,7 @@ def create_app(
     gate, registry = Gate(settings), registry or CollectorRegistry()
     registry.register(gate.collector("ars"))
     api = _Api(accounts, registry, gate)
-    route = partial(Route, role="consume", for_accounts=True)
+    route = partial(AccountRoute, role="consume")
     tools = [
         route(
             "POST",
@@ -105,7 +106,7 @@ class _Api:
         async def call(tool: str, arguments: Any) -> Reply:
             return await self._counted(account, tool, lambda: arguments)
 
-        server = tools.server_for(call, may_write=self._gate.may_operate(request))
+        server = tools.server_for(call, may_write=may_operate(self._gate, request))
         return await streamable_http.answer(server, request, body)
 
     async def _counted(self, account: str, tool: str, arguments: Callable[[], Any]) -> Reply:

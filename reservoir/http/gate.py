@@ -36,8 +36,7 @@ class Route:
     A route whose `role` is None is open to anyone. With `max_body_bytes`, its bodies count towards
     `max_in_flight_bytes`. Without it, a body may be 256 KiB and counts towards a separate cap, so
     that consumers and health checks are answered however many uploads there are.
-    The scrape token opens it too if it is `scrapable`. If it is `for_accounts`, so does the token
-    of the `{account}` in its path, or that of any account if its path names none.
+    The scrape token opens it too if it is `scrapable`.
     """
 
     method: str
@@ -47,7 +46,8 @@ class Route:
     role: Role | None
     max_body_bytes: int | None = None
     scrapable: bool = False
-    for_accounts: bool = False
+
+    _for_accounts = False  # true of the subclass in accounts.py
 
     async def _body_limit(self, request: web.Request) -> BodyLimit:
         """Called before any of the body is read, so it may also refuse the request."""
@@ -98,14 +98,6 @@ class Gate:
         """For a Prometheus registry: `PREFIX_http_denied_total` by cause, and the doors' own."""
         return DenialCollector(self._denials, prefix)
 
-    def may_operate(self, request: web.Request) -> bool:
-        """For a route `for_accounts` that lets readers in, and does more for those who may."""
-        try:
-            self._guard.admit("operate", request, scrapable=False, for_accounts=True)
-        except Denied:
-            return False
-        return True
-
     def _guarded(self, route: Route) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:
             body = None
@@ -135,7 +127,7 @@ class Gate:
             raise ReservoirClosed("the server is shutting down")
         if route.role is None:
             return None
-        return self._guard.admit(route.role, head, route.scrapable, route.for_accounts)
+        return self._guard.admit(route.role, head, route.scrapable, route._for_accounts)
 
     def _switch_to(self, settings: HttpSettings, guard: Guard) -> None:
         """New requests meet these tokens, secrets and doors. The bounds on requests stay."""

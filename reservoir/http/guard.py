@@ -28,8 +28,8 @@ class Guard:
         # There may be thousands. A lookup by digest takes a time that tells nothing of any token.
         self._accounts = {
             _digest(token): account
-            for account, given in access.account_tokens.items()
-            for token in one_or_more("account_tokens", given)
+            for account, its_tokens in access._tokens_by_account().items()
+            for token in its_tokens
         }
         secrets = {GitHub: settings.github_secret, Standard: settings.webhook_secret}
         self._verifiers: list[Scheme] = [

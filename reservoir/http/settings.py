@@ -26,9 +26,6 @@ class Access:
     A role without a token is open, except to web pages: `Host` must be `localhost`, an IP address
     or in `allowed_hosts`. Unless `allow_unprotected` is set, `listen` serves open roles only on
     loopback, and once ingest is protected they also refuse requests that came through a proxy.
-
-    `account_tokens` is for a service with accounts, such as ARS. It maps an account's name to
-    tokens that are good for that account's routes alone.
     """
 
     ingest_token: Secrets = field(default=None, repr=False)
@@ -37,30 +34,21 @@ class Access:
     scrape_token: Secrets = field(default=None, repr=False)
     allowed_hosts: Sequence[str] = ()
     allow_unprotected: bool = False
-    account_tokens: Mapping[str, Secrets] = field(default_factory=dict, repr=False, hash=False)
 
     def __post_init__(self) -> None:
-        taken: set[str] = set()
         for name in (f"{kind}_token" for kind in TOKENS):
-            taken.update(_checked_tokens(name, _frozen_secrets(self, name)))
-        by_account = {
-            account: _checked_tokens("account_tokens", one_or_more("account_tokens", given or ()))
-            for account, given in self.account_tokens.items()
-        }
-        for tokens in by_account.values():
-            if not taken.isdisjoint(tokens):
-                raise InvalidRequest(
-                    "account_tokens must be good for one account only, and one is also that of "
-                    "another account or of a role"
-                )
-            taken.update(tokens)
-        object.__setattr__(self, "account_tokens", by_account)
+            checked_tokens(name, getattr(self, name))
+            _frozen_secrets(self, name)
         object.__setattr__(self, "allowed_hosts", _names("allowed_hosts", self.allowed_hosts))
         for host in self.allowed_hosts:
             if not _HOST_NAME.fullmatch(host):
                 raise InvalidRequest(
                     f"allowed_hosts: {host!r} must be a host name with no scheme or port, or *"
                 )
+
+    def _tokens_by_account(self) -> dict[str, tuple[str, ...]]:
+        """Only the subclass in accounts.py has any."""
+        return {}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,7 +90,8 @@ class HttpSettings:
             checked_name(name)
 
 
-def _checked_tokens(setting: str, tokens: tuple[str, ...]) -> tuple[str, ...]:
+def checked_tokens(setting: str, given: Secrets) -> tuple[str, ...]:
+    tokens = one_or_more(setting, given)
     if not all(map(_TOKEN.fullmatch, tokens)):
         raise InvalidRequest(
             f"{setting} must be visible ASCII characters, with no space or line break"

@@ -63,7 +63,7 @@ def private_imports(package):
         name: set(importlib.import_module(name).__all__)
         for name in ("reservoir", "reservoir.http", "reservoir.metrics")
     }
-    shared = ("cli.kit", "files", "http.listening", "model.json_text")
+    shared = ("cli.kit", "files", "http.accounts", "http.listening", "model.json_text")
     plumbing = tuple(f"reservoir.{name}" for name in shared)
     return sorted(
         f"{module}: {source}.{name}"

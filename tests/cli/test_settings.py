@@ -187,7 +187,7 @@ def test_the_repr_of_the_settings_holds_no_secret():
 def test_everything_that_the_library_offers_is_a_setting(section):
     offered = inspect.signature(pkgutil.resolve_name(section.target).__init__).parameters
     keywords = {section.keyword(n) for n, each in section.declared().items() if not each.file_of}
-    elsewhere = {"self", "access", "url", "door", "doors", "account_tokens"}  # the last is for ARS
+    elsewhere = {"self", "access", "url", "door", "doors"}
     assert keywords == offered.keys() - elsewhere
 
 

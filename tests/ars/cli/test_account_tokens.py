@@ -4,7 +4,7 @@ import pytest
 
 from ars_adapter.cli.account_tokens import ACCOUNT_TOKENS
 from reservoir import InvalidRequest
-from reservoir.http import Access
+from reservoir.http.accounts import AccountAccess
 from tests.ars.harness import BY
 from tests.ars.serving import ArsServer
 
@@ -26,9 +26,9 @@ def test_a_mistake_is_refused_without_repeating_it(text):
 
 def test_a_token_that_would_open_more_than_one_account_is_refused():
     with pytest.raises(InvalidRequest, match="one account only"):
-        Access(account_tokens={"acme": "same", "other": "same"})
+        AccountAccess(account_tokens={"acme": "same", "other": "same"})
     with pytest.raises(InvalidRequest, match="one account only"):
-        Access(operate_token="same", account_tokens={"acme": "same"})
+        AccountAccess(operate_token="same", account_tokens={"acme": "same"})
 
 
 def test_sighup_reads_the_file_again_and_a_bad_one_changes_nothing(tmp_path, location):

@@ -8,6 +8,7 @@ import pytest
 from ars_adapter import TOOLS, ArsSettings
 from reservoir import Limits
 from reservoir.http import Access
+from reservoir.http.accounts import AccountAccess
 from tests.ars.harness import BY, contents, count
 from tests.ars.serving import serving
 
@@ -193,7 +194,7 @@ async def test_calls_are_counted_by_outcome_and_unknown_tools_add_no_series(clie
 
 
 async def test_an_accounts_token_opens_that_account_and_nothing_else(data, bucket):
-    access = Access(account_tokens={"acme": ["old", "new"], "other": "foreign"})
+    access = AccountAccess(account_tokens={"acme": ["old", "new"], "other": "foreign"})
     async with serving(data, bucket, access) as client:
         for token, status in {
             None: 401,

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from ars_adapter import TOOLS, ArsSettings
-from reservoir.http import Access
+from reservoir.http.accounts import AccountAccess
 from tests.ars.harness import BY
 from tests.ars.mcp_client import answer, over_http, sdk
 from tests.ars.serving import serving
@@ -77,7 +77,9 @@ async def test_a_fenced_refusal_says_so_both_ways(client, restored):
 
 
 async def test_each_token_can_do_what_it_can_over_plain_http(tmp_path, bucket):
-    access = Access(consume_token="reader", account_tokens={"acme": "own", "other": "foreign"})
+    access = AccountAccess(
+        consume_token="reader", account_tokens={"acme": "own", "other": "foreign"}
+    )
     async with serving(tmp_path / "served", bucket, access) as client:
         for token, status in {None: 401, "guess": 401, "foreign": 403, "own": 200}.items():
             assert (await post(client, token=token)).status == status
