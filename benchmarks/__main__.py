@@ -6,12 +6,12 @@ import re
 from functools import partial
 from pathlib import Path
 
-from benchmarks import against, at_scale, operating, report, streams
+from benchmarks import against, at_scale, keys, operating, report, streams
 from benchmarks.measuring import in_turns, json_body, median_rate, print_table, real_bodies, scratch
 from benchmarks.report import SMALL
 from benchmarks.targets import CONTENDERS
 
-PARTS = ("contenders", "scale", "idle", "find", "disk")
+PARTS = ("contenders", "keys", "scale", "idle", "find", "disk")
 
 
 def main() -> None:
@@ -36,6 +36,8 @@ def main() -> None:
     ]
     if patterns and not rows:
         parser.error(f"--only matches no part, and none of these rows: {'; '.join(CONTENDERS)}")
+    if flags.only == ["disk"] and not flags.bodies:
+        parser.error("the part 'disk' needs --bodies")
     columns = {SMALL: [json_body(256)]}
     columns |= {"Webhooks": flags.bodies} if flags.bodies else {"9 KB filler": [json_body(9_000)]}
 
@@ -53,10 +55,15 @@ def race(rows: list[str], columns: dict[str, list[bytes]], flags: argparse.Names
     if chosen := {row: CONTENDERS[row] for row in rows}:
         for title, bodies in columns.items():
             run[title] = in_turns(chosen, flags.turns, bodies, flags.seconds, flags.folder)
+    if "keys" in flags.only:
+        with scratch(flags.folder) as folder:
+            keyed = keys.contenders(Path(folder))
+            turns = in_turns(keyed, flags.turns, columns[SMALL], flags.seconds, flags.folder)
+        run[SMALL] = run.get(SMALL, {}) | turns
     if run:
-        report.show([run], flags.chart)
         if flags.save:
             flags.save.write_text(json.dumps(run))
+        report.show([run], flags.chart)
 
 
 def measure_the_rest(flags: argparse.Namespace) -> None:

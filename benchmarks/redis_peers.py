@@ -9,8 +9,6 @@ from benchmarks import wrk
 from benchmarks.measuring import Result, Trial
 from benchmarks.processes import Server, free_port, output, program, serving
 
-WEBDIS = {"threads": 1, "pool_size": 1}
-
 # How often each body is in the stream. Fetching them all would take longer than the run.
 _COUNT_BODIES = """
 local counts, after = {}, "-"
@@ -41,13 +39,14 @@ def redis(clients: int, pipeline: int, trial: Trial) -> Result:
     return Result(row["rps"], row["p99_latency_ms"] / 1000)
 
 
-def webdis(trial: Trial) -> Result:
+def webdis(threads: int, pool_size: int, trial: Trial) -> Result:
+    """Each thread has a pool of connections to Redis."""
     path, socket = trial.folder / "webdis.json", trial.folder / "redis.sock"
     with _redis_server(trial, "--unixsocket", socket) as behind:
         port = free_port()
         settings = {"http_host": "127.0.0.1", "http_port": port, "redis_host": str(socket)}
         settings |= {"verbosity": 0, "logfile": str(trial.folder / "webdis.log")}
-        path.write_text(json.dumps(settings | WEBDIS))
+        path.write_text(json.dumps(settings | {"threads": threads, "pool_size": pool_size}))
         with serving(program("webdis"), path, ready_path="/PING", port=port) as server:
             load = wrk.run(trial, server, "PUT /XADD/events/*/body.raw")
         trial.require_stored(_bodies_in(behind), load.answered, load.in_flight)

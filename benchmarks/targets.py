@@ -25,7 +25,8 @@ CONTENDERS: dict[str, Contender] = {
     "Claim and ack: persist-queue": in_process.get_and_ack,
     "HTTP": over_sockets.http_events,
     "HTTP: storing nothing": over_sockets.http_storing_nothing,
-    "HTTP: Webdis": redis_peers.webdis,
+    "HTTP: Webdis, 1 thread": partial(redis_peers.webdis, 1, 1),
+    "HTTP: Webdis, 4 threads": partial(redis_peers.webdis, 4, 8),
     "HTTP, github door": over_sockets.http_door,
     "HTTP, 255 idle forwarders": partial(streams.beside_idle, over_sockets.http_beside_forwarders),
     "HTTP batches": over_sockets.http_batches,
@@ -49,6 +50,7 @@ class Target(NamedTuple):
 
 _ALONE = [f"One caller: {name}" for name in PEERS]
 _THREADED = [f"16 threads: {name}" for name in PEERS]
+_WEBDIS = [name for name in CONTENDERS if "Webdis" in name]
 
 TARGETS = [
     Target("One caller", "the fastest Python peer", _ALONE, 1, 1),
@@ -59,7 +61,7 @@ TARGETS = [
     Target("Batches", "pipelined Redis", ["Batches: Redis"], 2, 2),
     Target("Claim and ack", "persist-queue", ["Claim and ack: persist-queue"], 30, 30),
     Target("HTTP", "a handler that stores nothing", ["HTTP: storing nothing"], 1, 0.6),
-    Target("HTTP", "Redis behind Webdis", ["HTTP: Webdis"], 1, 1.5),
+    Target("HTTP", "Redis behind the faster Webdis", _WEBDIS, 1, 1.5),
     Target("HTTP, github door", "unsigned, without keys", ["HTTP"], None, 0.7),
     Target("HTTP batches", "single events over HTTP", ["HTTP"], 10, 10),
     Target("Forwarding", "a bare client loop", ["Forwarding: bare client"], 0.75, 0.75),
