@@ -11,6 +11,7 @@ from aiohttp import web
 
 from reservoir.http import schemas as m
 from reservoir.http.gate import Route
+from reservoir.http.guard import Role
 from reservoir.http.replies import json_reply
 from reservoir.http.routes import streams
 from reservoir.model.errors import REASONS
@@ -28,6 +29,14 @@ class _Operation(NamedTuple):
     reply: type | str  # or its media type
     errors: tuple[int, ...] = ()  # statuses besides the common ones that `_responses` adds
     status: int = 200
+
+
+class _Endpoint(NamedTuple):
+    """All that the description takes from a `Route`, so that applications can share one."""
+
+    method: str
+    path: str
+    role: Role | None
 
 
 _EVENT: Json = {"application/json": {"schema": {}}, "*/*": {}}
@@ -112,15 +121,16 @@ _IN_PATHS: Json = {**_STREAM, "token": {"type": "string"}, "seq": {"type": "inte
 
 
 def route(api: list[Route]) -> Route:
-    described = cache(lambda: _describe(api))
+    endpoints = tuple(_Endpoint(each.method, each.path, each.role) for each in api)
 
     async def serve(request: web.Request, body: bytes) -> web.Response:
-        return json_reply(described())
+        return json_reply(_describe(endpoints))
 
     return Route("GET", "/openapi.json", serve, role=None)
 
 
-def _describe(api: list[Route]) -> Json:
+@cache
+def _describe(api: tuple[_Endpoint, ...]) -> Json:
     shapes = [shape for each in _OPERATIONS.values() for shape in (each.request, each.reply)]
     _, schemas = msgspec.json.schema_components(
         [m.Problem, *(shape for shape in shapes if isinstance(shape, type))],
@@ -146,7 +156,7 @@ def _describe(api: list[Route]) -> Json:
     }
 
 
-def _operation(route: Route, queries: Mapping[Any, Json]) -> Json:
+def _operation(route: _Endpoint, queries: Mapping[Any, Json]) -> Json:
     operation = _OPERATIONS.get(f"{route.method} {route.path}") or _in_stream(route)
     described: Json = {
         "operationId": operation.id,
@@ -172,13 +182,13 @@ def _operation(route: Route, queries: Mapping[Any, Json]) -> Json:
     return described
 
 
-def _in_stream(route: Route) -> _Operation:
+def _in_stream(route: _Endpoint) -> _Operation:
     """A named stream's route is described as the same route of `default` is."""
     plain = _OPERATIONS[f"{route.method} /v1{route.path.removeprefix(streams.PREFIX)}"]
     return plain._replace(id=f"{plain.id}InStream", errors=(404, *plain.errors))
 
 
-def _security(route: Route) -> list[Json]:
+def _security(route: _Endpoint) -> list[Json]:
     if route.role is None:
         return []
     schemes = _SECURITY_SCHEMES if route.role == "ingest" else ["token"]
@@ -186,7 +196,7 @@ def _security(route: Route) -> list[Json]:
     return [*({name: []} for name in schemes), {}]
 
 
-def _responses(route: Route, operation: _Operation) -> Json:
+def _responses(route: _Endpoint, operation: _Operation) -> Json:
     reply = operation.reply
     content = {reply: {}} if isinstance(reply, str) else _content(reply)
     responses: Json = {str(operation.status): {"description": "Done.", "content": content}}
