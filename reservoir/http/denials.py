@@ -35,7 +35,7 @@ class DoorDenials:
 
 
 class Denials:
-    """Since the server started, whatever has become of its settings."""
+    """Counts denials since the server started. A reload resets none, even of a removed door."""
 
     def __init__(self) -> None:
         self.counts: dict[Cause, int] = dict.fromkeys(get_args(Cause), 0)
@@ -54,7 +54,8 @@ class Denials:
             count = door.counts[cause] = door.counts[cause] + 1
             door.last_at, door.last_detail = time.time(), detail
         # Each cause and door is throttled by itself, so that a scanner cannot hide a wrong secret.
-        kind = detail if name and cause == "wrong_signature" else cause  # stale, or wrong
+        # At a door, the detail tells a signature that is too old from one that does not match.
+        kind = detail if name and cause == "wrong_signature" else cause
         if self._throttle.allows((name, kind)):
             log.warning(
                 "denied %s from %s: %s (%s, %d so far; logged at most once a minute)",

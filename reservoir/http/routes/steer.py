@@ -53,14 +53,18 @@ class SteerRoutes:
     async def _import(self, request: web.Request, body: bytes) -> web.Response:
         trust = parse_query(request, schemas.ImportQuery).trust
         if trust and "operate" in self._gate._open_roles():
-            # Or any program on this machine could have an event signed as a sender.
+            # A trusted import keeps each event's claim to have passed a door, so the forwarder
+            # signs it as that sender. With no token, any local program could forge such an event.
             raise ReservoirError("forbidden", "trust needs the operate token, and none is set")
         steps = restoring.import_events(self._engine, [body], trust, 0, create=False)
         done, why = await self._run(steps)
         return json_reply(schemas.ImportReply(**asdict(done), **_outcome(why)))
 
     async def _run(self, steps: Iterator[Done]) -> tuple[Done, ReservoirError | None]:
-        """Once any is stored, a failure is no error status, which a client might simply retry."""
+        """How far the steps got, and the error that stopped them after some events were stored.
+
+        That error goes in a 200 reply: a client that retried an error status would repeat the work.
+        """
         try:
             async for done in self._buffer._async.stepping(steps):
                 if self._gate.closing:
