@@ -1,9 +1,16 @@
 """Builds the application: every route, behind one gate."""
 
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from functools import partial
+
 from aiohttp import web
 from prometheus_client import CollectorRegistry
 
-from reservoir.api.asynchronous import AsyncReservoir
+from reservoir.api.asynchronous import AsyncReservoir, engine_of
+from reservoir.engine.engine import Engine
 from reservoir.http.gate import Gate
 from reservoir.http.routes import dashboard, openapi
 from reservoir.http.routes.consume import ConsumeRoutes
@@ -14,6 +21,11 @@ from reservoir.http.routes.operate import OperateRoutes
 from reservoir.http.routes.steer import SteerRoutes
 from reservoir.http.settings import HttpSettings
 from reservoir.metrics import ReservoirCollector
+from reservoir.model.errors import ReservoirError, StorageFailed
+
+log = logging.getLogger("reservoir.http")
+
+_RETRY_SECONDS = 1.0
 
 
 def create_app(
@@ -41,5 +53,36 @@ def create_app(
         doors.listing(),
     ]
     app = gate.app([*api, openapi.route(api), *doors.routes(), *dashboard.routes()])
-    app.on_startup.append(doors.make_streams)
+    app.cleanup_ctx.append(partial(_streams_of_doors, engine_of(buffer), gate, doors))
     return app
+
+
+async def _streams_of_doors(
+    engine: Engine, gate: Gate, doors: DoorRoutes, _: web.Application
+) -> AsyncIterator[None]:
+    """On a full disk the application starts without its new streams, so that the rest can drain."""
+    # Any that await room already are left to `reservoir serve`, which knows their other settings.
+    waiting = await doors.make_streams(gate.settings.doors.keys() - engine.streams_awaiting_room)
+    if not waiting:
+        yield
+        return
+    log.warning("no room yet to make %s", ", ".join(sorted(waiting)))
+    engine.streams_awaiting_room |= waiting
+    making = asyncio.create_task(_make_once_there_is_room(doors, waiting))
+    making.add_done_callback(lambda _: engine.streams_awaiting_room.difference_update(waiting))
+    yield
+    making.cancel()
+    await asyncio.wait([making])
+
+
+async def _make_once_there_is_room(doors: DoorRoutes, waiting: set[str]) -> None:
+    names = ", ".join(sorted(waiting))
+    try:
+        while waiting:
+            await asyncio.sleep(_RETRY_SECONDS)
+            with suppress(StorageFailed):  # the posture has logged it
+                waiting = await doors.make_streams(waiting)
+    except ReservoirError as error:
+        log.error("gave up making %s: %s", names, error)
+    else:
+        log.info("made %s, now that there is room", names)

@@ -54,18 +54,27 @@ class DoorRoutes:
             doors[name] = DoorState(sender, denied.counts, denied.last_at, denied.last_detail)
         return json_reply(Doors(doors))
 
-    async def make_streams(self, _: web.Application) -> None:
+    async def make_streams(self, names: set[str]) -> set[str]:
+        """Those of these doors. On a full disk it leaves out the new ones, and returns them."""
         engine = engine_of(self._buffer)
         changes = {
             name: StreamChange(usual=SENDERS[reception.door.sender].usual_settings())
             for name, reception in self._doors.items()
-            if name not in engine.streams_awaiting_room
+            if name in names
         }
-        if changes:
-            await asyncio.to_thread(declare, engine, changes)
+        try:
+            if changes:
+                await asyncio.to_thread(declare, engine, changes)
+        except ReservoirError as error:
+            new = changes.keys() - engine.store.terms.keys()
+            if error.reason != "storage_full" or not new:
+                raise
+            await self.make_streams(names - new)
+            return new
         for name in changes:
             if original := engine.store.terms[name].own.copy_of:
                 raise InvalidRequest(f"{name} is a copy of {original}, so it can have no door")
+        return set()
 
     def _check_head(self, head: Head) -> Terms:
         name, headers = streams.name_in(head), head.headers

@@ -1,12 +1,23 @@
 """Making, copying to and dropping streams when there is little room or none."""
 
+import asyncio
 import json
 
 import pytest
 
-from reservoir import Limits, NewEvent, Reservoir, ReservoirError, StorageFailed, Unfinished
+from reservoir import (
+    AsyncReservoir,
+    Limits,
+    NewEvent,
+    Reservoir,
+    ReservoirError,
+    StorageFailed,
+    Unfinished,
+)
+from reservoir.http import Door, HttpSettings, create_app, listen
 from reservoir.model.streams import MAX_STREAMS
 from reservoir.storage.ledger import streams
+from tests.http.client import Client
 from tests.storage.space.backlog import FEW, Backlog, assert_reopens, maintain, opened
 from tests.storage.space.tmpfs import MIB
 from tests.support import noise
@@ -37,6 +48,33 @@ def test_streams_are_made_until_there_is_no_room_and_the_rest_goes_on(disk):
         disk.unfill()
         assert_reopens(buffer)
         buffer.stream("late").append(b"room again")
+
+
+def test_an_app_with_a_new_door_starts_on_a_full_disk_and_opens_it_once_there_is_room(
+    disk, monkeypatch
+):
+    monkeypatch.setattr("reservoir.http.app._RETRY_SECONDS", 0.01)
+    settings = HttpSettings(doors=dict.fromkeys(["old", "new"], Door(sender="none")))
+    with FEW.store(opened(disk)) as buffer:
+        buffer.stream("old")
+        maintain(buffer)
+    disk.fill()
+
+    async def serve():
+        async with (
+            await AsyncReservoir.open(disk.file("")) as buffer,
+            listen(create_app(buffer, settings), port=0) as url,
+            Client(url) as client,
+        ):
+            assert (await client.post("/in/new", b"early")).refusal == (503, "storage_full")
+            assert len((await client.post("/v1/claims", {})).json["events"]) == 1
+            disk.unfill()
+            async with asyncio.timeout(30):
+                while (await client.post("/in/new", b"late")).status == 503:
+                    await asyncio.sleep(0.01)
+            return [event.body for event in await (await buffer.stream("new")).events()]
+
+    assert asyncio.run(serve()) == [b"late"]
 
 
 @pytest.mark.parametrize(
