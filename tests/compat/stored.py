@@ -4,6 +4,9 @@ A release's archive has a folder for each sample. Its `read.json` is what that r
 The checks take all that they expect from that file, so a later release may write more.
 """
 
+import asyncio
+import gzip
+import hmac
 import io
 import json
 import multiprocessing
@@ -12,9 +15,13 @@ import shutil
 import signal
 import tarfile
 from pathlib import Path
+from urllib.parse import urlsplit
 
+import reservoir.http
 from ars_adapter import TOOLS, ArsStore, ResidentWindow, restore
-from reservoir import Limits, NewEvent, Reservoir, Retention
+from reservoir import AsyncReservoir, Limits, NewEvent, Reservoir, Retention
+from tests.compat.surface.facts import HAS_STREAMS
+from tests.support.server import Endpoint
 
 DAY_SECONDS = 86_400
 ACCOUNT = "acme"
@@ -33,8 +40,9 @@ FIGURES = (
 STREAM_FIGURES = (
     *("copy_of", "compression", "limits", "retention", "floor_rows", "floor_bytes", "key_rows"),
     *("pending_rows", "replaying_rows", "delivered_rows", "dead_letter_rows", "pending_bytes"),
-    *("total_accepted", "total_acknowledged"),
+    *("total_accepted", "total_acknowledged", "ingress_paused_at", "delivery_paused_at"),
 )
+ORIGIN_FIELDS = ("method", "path", "query", "encoding", "has_content_type", "proof")
 STATUS = ("account", "epoch", "fenced", "watermark", "mirror_lag_events", "last_full_snapshot_at")
 # Each tool that gets one record, with the list that names them all and the argument that it takes.
 GETS = {
@@ -94,10 +102,15 @@ def read_streams(buffer):
 
 
 def _read_events(queue):
-    return [
-        {"body": event.body.hex(), **{name: getattr(event, name) for name in EVENT_FIELDS}}
-        for event in queue.events(limit=1000)
-    ]
+    return [_read_event(event) for event in queue.events(limit=1000)]
+
+
+def _read_event(event):
+    read = {"body": event.body.hex(), **{name: getattr(event, name) for name in EVENT_FIELDS}}
+    if HAS_STREAMS:
+        origin = event.origin and {name: getattr(event.origin, name) for name in ORIGIN_FIELDS}
+        read |= {"stream": event.stream, "origin": origin}
+    return read
 
 
 def read_store(store):
@@ -134,7 +147,7 @@ def archive():
     """Writes the samples in the working directory, and returns them as a .tar.xz."""
     root = Path("samples").absolute()
     writers = {"killed": _killed, "closed": _closed, "ars": _ars}
-    if hasattr(Reservoir, "stream"):  # release 0.1.0 has none
+    if HAS_STREAMS:
         writers["streams"] = _streams
     for name, write in writers.items():
         (folder := root / name).mkdir(parents=True)
@@ -238,7 +251,9 @@ def _killed(folder):
 def _streams(folder):
     """Returns the one append that had a key, with its seq."""
     repetitive = b"this compresses well " * 2000
-    with _new_buffer(folder, Clock(0)) as buffer:
+    _new_buffer(folder, Clock(0)).close()
+    asyncio.run(_through_doors(folder, repetitive))
+    with open_buffer(folder, Clock(0)) as buffer:
         buffer.append(b"in default")
         orders = buffer.stream(
             "orders",
@@ -255,6 +270,9 @@ def _streams(folder):
         audit.dead_letter(audit.claim(), error="only in the copy")
         buffer.stream("plain", compression="off").append(repetitive)
         buffer.stream("empty")
+        buffer.stream("paused").append(b"held back")
+        for flow in ("ingress", "delivery"):
+            buffer.pause(flow, stream="paused")
         # With more keys than one step deletes, so that maintenance has yet to finish with it.
         dropped = buffer.stream("dropped", retention=Retention(keys=DAY_SECONDS))
         for turn in range(30):
@@ -262,6 +280,32 @@ def _streams(folder):
             dropped.ack(dropped.claim(50))
         buffer.drop_stream("dropped")
     return [{"stream": "orders", "body": repetitive.hex(), "key": "clé", "seq": seq}]
+
+
+async def _through_doors(folder, body):
+    """A signed request with a key, and an unproved one with every other part of an origin."""
+    http, secret = reservoir.http, "a-dummy-secret"
+    doors = {
+        "github": http.Door(sender="github", secrets=[secret]),
+        "open": http.Door(sender="none", paths=["/below"]),
+    }
+    signed = {
+        "Content-Type": "text/plain",
+        "X-GitHub-Event": "push",
+        "X-GitHub-Delivery": "delivery-1",
+        "X-Hub-Signature-256": f"sha256={hmac.digest(secret.encode(), body, 'sha256').hex()}",
+    }
+    requests = [
+        ("POST", "/in/github", body, signed),
+        ("PUT", "/in/open/below?a=1", gzip.compress(body, mtime=0), {"Content-Encoding": "gzip"}),
+    ]
+    opening = AsyncReservoir.open(folder / "events.db", clock=Clock(0), auto_maintain=False)
+    async with await opening as buffer:
+        app = http.create_app(buffer, http.HttpSettings(doors=doors))
+        async with http.listen(app, port=0) as url:
+            for request in requests:
+                reply = await asyncio.to_thread(Endpoint(urlsplit(url).port).request, *request)
+                assert reply.status < 300, reply.body
 
 
 def _ars(folder):

@@ -98,6 +98,23 @@ PROGRAM_EDITS = [
     ("def command", '@click.option("--stream")\ndef command', None),
 ]
 
+STREAMS = """
+import os, tomllib
+METAVARS = {"sender": "github|stripe", "copy_of": "NAME"}
+VARIABLES = {"MADE_STREAMS__SAMPLE__SENDER"}
+KEYS = {"sender", "copy_of"}
+def main(arguments):
+    keys = tomllib.loads(open(arguments[2]).read())["streams"]["sample"] if arguments[1:] else ()
+    if {name for name in os.environ if name.startswith("MADE_")} - VARIABLES or set(keys) - KEYS:
+        print("unknown setting")
+"""
+STREAMS_EDITS = [
+    (', "copy_of"}', "}", "settings key streams.NAME.copy_of: is gone"),
+    ("|stripe", "|slack", "streams.NAME.sender: lost: takes stripe"),
+    ("SAMPLE__SENDER", "SAMPLE__FROM", "variable MADE_STREAMS__NAME__SENDER: is gone"),
+    ("|stripe", "|stripe|slack", None),
+]
+
 OPENAPI = """{
 "paths": {"/v1/claims": {"post": {
     "operationId": "claim",
@@ -159,6 +176,11 @@ def library(source):
     return python.of_modules([module], [module.Store(), module.Refused()])
 
 
+def streams(source):
+    module = module_of(source)
+    return ["command made", *commands.of_streams("made", module.main, "status", module.METAVARS)]
+
+
 PRODUCTS = {
     "library": (library, LIBRARY, LIBRARY_EDITS),
     "program": (
@@ -166,6 +188,7 @@ PRODUCTS = {
         PROGRAM,
         PROGRAM_EDITS,
     ),
+    "streams": (streams, STREAMS, STREAMS_EDITS),
     "openapi": (
         lambda text: ["made", *servers.of_openapi("made", json.loads(text))],
         OPENAPI,

@@ -155,10 +155,24 @@ def test_streams_read_as_they_did_and_go_on(sample):
             if original.name in (name, held["snapshot"]["copy_of"]):
                 waiting.append(b"new".hex())
             stream = buffer.stream(name)
+            buffer.resume("delivery", stream=name)
             stream.redrive(all=True)
             stream.ack(events := stream.claim(1000))
             assert [event.body.hex() for event in events] == waiting
         assert (buffer.snapshot().pending_rows, buffer.check()) == (0, [])
+
+
+@with_streams
+def test_the_samples_hold_what_came_with_streams(sample):
+    folder, read = sample("streams")
+    streams = read["database"]
+    [signed], [unproved] = streams["github"]["events"], streams["open"]["events"]
+    assert (signed["key"], signed["origin"]["proof"]) == ("delivery-1", "github")
+    assert (unproved["origin"]["path"], unproved["origin"]["encoding"]) == ("/below", "gzip")
+    assert streams["audit"]["snapshot"]["copy_of"] == "orders"
+    assert streams["paused"]["snapshot"]["delivery_paused_at"]
+    # Six events have this body of 2,000 phrases, and only that in `plain` is stored as it is.
+    assert 1_000 < (folder / "events.db").read_bytes().count(b"this compresses well") < 2_100
 
 
 def test_an_ars_database_reads_as_it_did(sample):

@@ -11,7 +11,7 @@ from unittest import mock
 
 import click
 
-from tests.compat.surface.facts import REQUIRED, facts
+from tests.compat.surface.facts import HAS_STREAMS, REQUIRED, facts
 
 # Settings that are not named after a flag.
 WITHOUT_A_FLAG = {"instance_credentials"}
@@ -25,6 +25,12 @@ def describe(checkout):
     scripts = tomllib.loads((checkout / "pyproject.toml").read_text())["project"]["scripts"]
     for name, entry in scripts.items():
         yield from of_program(name, pkgutil.resolve_name(entry), READS_SETTINGS[name])
+    if HAS_STREAMS:
+        # Many of these have no flag, so the names to try come from their declarations.
+        declared = pkgutil.resolve_name("reservoir.cli.settings:StreamSettings").declared()
+        metavars = {key: setting.value_type.metavar for key, setting in declared.items()}
+        main = pkgutil.resolve_name(scripts["reservoir"])
+        yield from of_streams("reservoir", main, READS_SETTINGS["reservoir"], metavars)
 
 
 def of_program(name, main, reads_settings):
@@ -48,6 +54,25 @@ def of_program(name, main, reads_settings):
         assert not knows("made_up"), f"{name} no longer calls a made-up setting unknown"
         for setting in filter(knows, flags | WITHOUT_A_FLAG):
             yield f"command {name} > {title}{spelt(setting)}"
+
+
+def of_streams(name, main, reads_settings, metavars):
+    """Which of these settings a stream takes, under `[streams.NAME]` and as a variable."""
+
+    def knows_key(setting):
+        Path("settings.toml").write_text(f'[streams.sample]\n{setting} = "1"')
+        return _knows(main, [reads_settings, "--config", "settings.toml"], {})
+
+    def knows_variable(setting):
+        return _knows(main, [reads_settings], {f"{name}_streams__sample__{setting}".upper(): "1"})
+
+    for knows in (knows_key, knows_variable):
+        assert not knows("made_up"), f"{name} no longer calls a stream's made-up setting unknown"
+    for setting in filter(knows_key, metavars):
+        subject = f"command {name} > settings key streams.NAME.{setting}"
+        yield from facts(subject, *_words(metavars[setting]))
+    for setting in filter(knows_variable, metavars):
+        yield f"command {name} > variable {name.upper()}_STREAMS__NAME__{setting.upper()}"
 
 
 def _command(subject, command, parent):
@@ -75,8 +100,12 @@ def _command(subject, command, parent):
 def _traits(param, context):
     if param.multiple or param.nargs == -1:
         yield "repeats"
+    yield from _words(param.make_metavar(context))
+
+
+def _words(metavar):
     # In `SIZE|off`, the capitals stand for a value, and the rest is to be typed as it is.
-    words = param.make_metavar(context).strip("[]{}").replace("|OFF", "|off").split("|")
+    words = metavar.strip("[]{}").replace("|OFF", "|off").split("|")
     if len(words) > 1:
         yield from (f"takes {word}" for word in words if word.islower())
 
@@ -100,7 +129,7 @@ def _knows(main, arguments, variables):
     ours = ("RESERVOIR_", "ARS_")
     others = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     with mock.patch.dict(os.environ, others | variables, clear=True):
-        return "unknown setting" not in _output(main, arguments)
+        return not re.search("unknown setting|not a stream's setting", _output(main, arguments))
 
 
 def _output(main, arguments):

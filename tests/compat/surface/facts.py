@@ -2,7 +2,10 @@
 
 import inspect
 
+from reservoir import Reservoir
+
 REQUIRED = "is required"
+HAS_STREAMS = hasattr(Reservoir, "stream")  # release 0.1.0 has none, and no doors or MCP either
 
 
 def facts(subject, *traits):

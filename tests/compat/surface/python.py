@@ -2,12 +2,14 @@
 
 import inspect
 from importlib import import_module
+from types import SimpleNamespace
 
+import reservoir
 from ars_adapter import ArsStore, ObjectsFailed
 from reservoir import LeaseLost, ReservoirError
 from reservoir.forward import Outage
 from reservoir.http import Gate
-from tests.compat.surface.facts import REQUIRED, default, facts
+from tests.compat.surface.facts import HAS_STREAMS, REQUIRED, default, facts
 
 MODULES = (
     "reservoir",
@@ -21,7 +23,8 @@ MODULES = (
 HANDED_OUT = {
     *("Reservoir", "Reader", "Transaction", "Rows", "Snapshot"),
     *("AsyncReservoir", "AsyncReader", "AsyncTransaction"),
-    *("Stream", "AsyncStream", "StreamSnapshot"),
+    *("Stream", "AsyncStream", "StreamSnapshot", "Delivery"),
+    *("Imported", "Replayed", "Unfinished", "BodyMismatch", "ErrorResponse"),
     *("ArsStore", "ArsStatus", "Tool"),
     *("AlarmReport", "RestoreReport", "VerifyReport"),
 }
@@ -40,6 +43,9 @@ def describe():
             ReservoirError("conflict", "a sample"),
             ObjectsFailed("storage_io", "a sample", "an action", "a key"),
         ]
+        if HAS_STREAMS:
+            done = SimpleNamespace(count=1)
+            samples.append(reservoir.Unfinished(ReservoirError("conflict", "a sample"), done))
         return list(of_modules([import_module(name) for name in MODULES], samples))
 
 

@@ -3,16 +3,19 @@
 import os
 import socket
 import sys
+from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from reservoir import ReservoirError
-from tests.compat.surface.facts import REQUIRED, default, facts
+from tests.compat.surface.facts import HAS_STREAMS, REQUIRED, default, facts
 from tests.support.server import Server, wait_for
 
 # Asked for one by one, since no description lists them all.
 PAGES = ("/", "/healthz", "/metrics", "/openapi.json", "/readyz", "/v1/tools")
-TOOLS = "/v1/accounts/{account}/tools/"
+ACCOUNT = "/v1/accounts/{account}"
+TOOLS = f"{ACCOUNT}/tools/"
+DOOR = '[streams.sample]\nsender = "token"\nsecrets = ["a-dummy-token"]\npaths = ["/below"]'
 MAX_DEPTH = 8  # a schema may contain itself
 
 
@@ -28,12 +31,17 @@ def describe(checkout):
 
     with socket.create_server(("127.0.0.1", 0)) as downstream:
         url = f"http://127.0.0.1:{downstream.getsockname()[1]}"
-        with started(Server, "reservoir", "served.db", "--forward-to", url) as server:
+        flags = ["--forward-to", url]
+        if HAS_STREAMS:
+            Path("door.toml").write_text(DOOR)
+            flags += ["--config", "door.toml"]
+        with started(Server, "reservoir", "served.db", *flags) as server:
             assert server.post("/v1/events", {}).status == 202
             document = server.get("/openapi.json").json()
             yield from of_openapi("server reservoir", document)
             yield from of_reasons(document["components"]["schemas"]["Problem"])
             yield from _pages_and_metrics("server reservoir", server)
+            yield from _doors(server)
 
     with started(ArsServer, "ars_adapter", "data", "--objects", "objects") as server:
         tools = TOOLS.format(account="sample")
@@ -41,11 +49,32 @@ def describe(checkout):
         assert server.post(f"{tools}ars_log_append", entry).status == 200
         wait_for(lambda: b"ars_epoch{" in server.get("/metrics").body, "the account's metrics")
         yield from _pages_and_metrics("server ars", server)
+        yield from _routes_of_an_account(server)
         for tool in server.get("/v1/tools").json()["tools"]:
             yield from of_tool(tool)
             # Only a route that is there gets as far as refusing the argument.
             if server.post(tools + tool["name"], {"made_up": 1}).status == 400:
                 yield f"server ars > POST {TOOLS}{tool['name']}"
+
+
+def _doors(server):
+    for method in ("POST", "PUT"):
+        for path, route in (("", "/in/{stream}"), ("/below", "/in/{stream}/{path}")):
+            reply = server.request(method, f"/in/sample{path}?token=a-dummy-token", {})
+            if reply.status < 300:
+                yield from facts(f"server reservoir > {method} {route}", f"answers {reply.status}")
+
+
+def _routes_of_an_account(server):
+    account = ACCOUNT.format(account="sample")
+    if server.get(f"{account}/readyz").status == 200:
+        yield f"server ars > GET {ACCOUNT}/readyz"
+    ping = {"jsonrpc": "2.0", "id": 1, "method": "ping"}
+    reply = server.post(f"{account}/mcp", ping, {"Accept": "application/json, text/event-stream"})
+    if reply.status != 404:
+        # Otherwise a release that was recorded without the SDK would silently lack this route.
+        assert reply.status == 200, reply.body
+        yield f"server ars > POST {ACCOUNT}/mcp"
 
 
 def _pages_and_metrics(subject, server):
