@@ -1,24 +1,21 @@
 """An HTTP service as the downstream."""
 
-import asyncio
 import hashlib
 import os
 import re
 import ssl
 import time
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
 from datetime import UTC
 from email.utils import parsedate_to_datetime
 
 import aiohttp
-from aiohttp.http import HttpProcessingError
 from multidict import CIMultiDict
 from yarl import URL
 
 from reservoir.forward.sinks.base import Failure, FailureKind, Sink, presentable
 from reservoir.forward.sinks.http_address import below, proxy_address, target_address
-from reservoir.forward.sinks.http_connection import BrokenReply, new_session, rest_of_reply_seconds
+from reservoir.forward.sinks.http_connection import BrokenReply, Client
 from reservoir.model.batches import HEADER_NAME
 from reservoir.model.errors import InvalidRequest
 from reservoir.model.events import Event, Origin
@@ -28,7 +25,6 @@ from reservoir.senders.door import Door
 from reservoir.senders.fields import is_json
 from reservoir.senders.signatures import Message, Standard, one_or_more
 
-MAX_REPLY_BYTES = 16 * 1024
 MIN_SECRET_CHARACTERS = 6  # hiding a header value such as "1" would only garble an error
 
 # These describe one hop, or are ours to set. Neither an event nor the settings may supply them.
@@ -95,7 +91,7 @@ class HttpSink(Sink):
             checked_integer("each of reject_statuses", status, 400, 599)
             for status in reject_statuses
         }
-        self._session: aiohttp.ClientSession | None = None
+        self._client: Client | None = None
 
         # An error page may quote the request, so these are masked in what is logged and stored.
         private = target.private + (via.private if via else [])
@@ -113,20 +109,10 @@ class HttpSink(Sink):
         origin = events[0].origin
         url = below(self._url, origin.path, origin.query) if origin else self._url
         body, headers = self._request(events, url)
-        self._session = self._session or new_session()
+        method = origin.method if origin else "POST"
+        self._client = self._client or Client(self._proxy, self._tunnel_headers)
         try:
-            async with self._session.request(
-                origin.method if origin else "POST",
-                url,
-                skip_auto_headers=None if "Content-Type" in headers else ["Content-Type"],
-                data=body,
-                headers=headers,
-                allow_redirects=False,
-                proxy=self._proxy,
-                proxy_headers=self._tunnel_headers,
-            ) as response:
-                reply = await _start_of_reply(response)
-                return self._classify(response.status, response.headers, reply)
+            return self._classify(*await self._client.request(method, url, headers, body))
         except BrokenReply as broken:
             if broken.status is None:
                 return Failure(FailureKind.DROPPED, f"no valid answer: {_cause(broken.__cause__)}")
@@ -140,9 +126,9 @@ class HttpSink(Sink):
             return Failure(FailureKind.OUTAGE, f"cannot connect{through}: {_cause(error)}")
 
     async def close(self) -> None:
-        session, self._session = self._session, None
-        if session:
-            await session.close()
+        client, self._client = self._client, None
+        if client:
+            await client.close()
 
     def _is_line(self, event: Event) -> bool:
         """Whether it can go in a batch. A batch would lose kept headers, such as a signature."""
@@ -232,18 +218,6 @@ def _unix_time(date: str) -> float | None:
     except (ValueError, OverflowError):
         return None
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-
-
-async def _start_of_reply(response: aiohttp.ClientResponse) -> bytes:
-    """Read what comes of the body, to explain a failure and to free the connection for reuse."""
-    reply = b""
-    with suppress(OSError, aiohttp.ClientError, HttpProcessingError):  # a timeout is an OSError
-        if response.content.is_eof():  # all of it has come, as is usual
-            return response.content.read_nowait(MAX_REPLY_BYTES)
-        async with asyncio.timeout(rest_of_reply_seconds(response.status)):
-            while chunk := await response.content.read(MAX_REPLY_BYTES - len(reply)):
-                reply += chunk
-    return reply
 
 
 def _cause(error: BaseException | None) -> str:

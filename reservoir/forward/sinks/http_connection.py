@@ -3,16 +3,25 @@
 aiohttp gives the status only if it can parse all that arrived with it. But a downstream that has
 said 200 has taken the event, and would be sent it for ever if a bad header or chunk hid that. So
 the status line is read here, before aiohttp's parser sees it.
+
+Requests go straight to aiohttp's pool of connections, with no `ClientSession`. A session adds
+redirects, cookies, retries and the environment's proxies. None is wanted, and even when they are
+turned off, a session takes a fifth of a request's time.
 """
 
 import asyncio
 import re
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 from aiohttp.client_proto import ResponseHandler
 from aiohttp.connector import Connection
+from aiohttp.http import HttpProcessingError
+from multidict import CIMultiDict
+from yarl import URL
 
 from reservoir.forward.sinks.base import CONNECTION_LIFE_SECONDS
 from reservoir.model.limits import MIB
@@ -21,9 +30,16 @@ CONNECT_SECONDS = 10.0
 MAX_HEADERS = 256
 MAX_HEADER_BYTES = 64 * 1024
 MAX_INTERIM_BYTES = MIB
+MAX_REPLY_BYTES = 16 * 1024
 
 _STATUS = re.compile(rb"\s*HTTP/\d(?:\.\d)?[ \t]+(\d{3})\s", re.IGNORECASE)
 _END_OF_HEAD = re.compile(rb"\n\r?\n")
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: Mapping[str, str]
+    start_of_body: bytes
 
 
 class BrokenReply(Exception):
@@ -33,30 +49,86 @@ class BrokenReply(Exception):
         self.status = status
 
 
-def rest_of_reply_seconds(status: int) -> float:
-    """How long to wait for the headers after the status, and again for the body."""
-    # After a 2xx the event is delivered, so waiting for more must not make the send time out.
-    return 0.1 if 200 <= status < 300 else 1.0
+class Client:
+    def __init__(self, proxy: URL | None, tunnel_headers: CIMultiDict[str]) -> None:
+        self._proxy = proxy
+        self._tunnel_headers = tunnel_headers
+        self._loop = asyncio.get_running_loop()
+        self._timeout = aiohttp.ClientTimeout(connect=CONNECT_SECONDS)
+        # The forwarder limits the connections itself, and each new one must ask DNS again.
+        self._pool = aiohttp.TCPConnector(limit=0, use_dns_cache=False)
+        # aiohttp has no public way to choose the protocol.
+        protocol: type[ResponseHandler] = _Protocol
+        self._pool._factory = partial(protocol, self._loop)
+
+    async def request(self, method: str, url: URL, headers: CIMultiDict[str], body: bytes) -> Reply:
+        """Raises `BrokenReply` once the request is sent, and other errors only before."""
+        request = aiohttp.ClientRequest(
+            method,
+            url,
+            headers=headers,
+            skip_auto_headers=None if "Content-Type" in headers else ["Content-Type"],
+            data=body,
+            proxy=self._proxy,
+            proxy_headers=self._tunnel_headers.copy(),  # aiohttp adds to them
+            loop=self._loop,
+        )
+        connection = await self._pool.connect(request, [], self._timeout)
+        try:
+            response = await _exchange(request, connection)
+        except BaseException:
+            connection.close()  # a late reply must not answer the next request
+            raise
+        async with response:
+            return Reply(response.status, response.headers, await _start_of_body(response))
+
+    async def close(self) -> None:
+        await self._pool.close()
 
 
-def new_session() -> aiohttp.ClientSession:
-    """A session whose requests raise `BrokenReply` once sent, and other errors only before."""
-    # The forwarder limits the connections itself, and each new one must ask DNS again.
-    connector = aiohttp.TCPConnector(limit=0, use_dns_cache=False)
-    # aiohttp has no public way to choose the protocol.
-    protocol: type[ResponseHandler] = _Protocol
-    connector._factory = partial(protocol, asyncio.get_running_loop())
-    return aiohttp.ClientSession(
-        connector=connector,
-        response_class=_Response,
-        timeout=aiohttp.ClientTimeout(connect=CONNECT_SECONDS),
-        cookie_jar=aiohttp.DummyCookieJar(),
-        trust_env=False,  # no proxy from the environment, and no .netrc
+async def _exchange(
+    request: aiohttp.ClientRequest, connection: Connection
+) -> aiohttp.ClientResponse:
+    """Send the request, and read its reply as far as the end of the headers."""
+    protocol = connection.protocol
+    assert isinstance(protocol, _Protocol)
+    protocol.set_response_params(
+        skip_payload=request.method == "HEAD",
+        read_until_eof=True,
         auto_decompress=False,
         max_headers=MAX_HEADERS,
         max_line_size=MAX_HEADER_BYTES,
         max_field_size=MAX_HEADER_BYTES,
     )
+    response = await request.send(connection)
+    try:
+        return await response.start(connection)
+    except BaseException as error:
+        response.close()
+        if isinstance(error, aiohttp.ClientError | OSError):
+            raise BrokenReply(protocol.status) from error
+        raise
+    finally:
+        if protocol.head_timer:
+            protocol.head_timer.cancel()
+
+
+async def _start_of_body(response: aiohttp.ClientResponse) -> bytes:
+    """Read what comes of the body, to explain a failure and to free the connection for reuse."""
+    body = b""
+    with suppress(OSError, aiohttp.ClientError, HttpProcessingError):  # a timeout is an OSError
+        if response.content.is_eof():  # all of it has come, as is usual
+            return response.content.read_nowait(MAX_REPLY_BYTES)
+        async with asyncio.timeout(_rest_of_reply_seconds(response.status)):
+            while chunk := await response.content.read(MAX_REPLY_BYTES - len(body)):
+                body += chunk
+    return body
+
+
+def _rest_of_reply_seconds(status: int) -> float:
+    """How long to wait for the headers after the status, and again for the body."""
+    # After a 2xx the event is delivered, so waiting for more must not make the send time out.
+    return 0.1 if 200 <= status < 300 else 1.0
 
 
 class _Protocol(ResponseHandler):
@@ -78,7 +150,7 @@ class _Protocol(ResponseHandler):
         return super().is_connected() and not self._buffer
 
     def set_response_params(self, **params: Any) -> None:
-        """aiohttp calls this before each request."""
+        """This is called before each request, a proxy's CONNECT included."""
         self._held, self.status = b"", None
         super().set_response_params(**params)
 
@@ -96,27 +168,12 @@ class _Protocol(ResponseHandler):
         if line and not incomplete:
             self.status = int(line[1])
             if not self._buffer:  # the headers have not come with the status
-                seconds = rest_of_reply_seconds(self.status)
+                seconds = _rest_of_reply_seconds(self.status)
                 self.head_timer = self._loop.call_later(seconds, self._give_up_on_head)
 
     def _give_up_on_head(self) -> None:
         if not self._buffer:
             self.set_exception(TimeoutError())
-
-
-class _Response(aiohttp.ClientResponse):
-    """Used for the downstream's replies only: a proxy's 200 to CONNECT is no delivery."""
-
-    async def start(self, connection: Connection) -> aiohttp.ClientResponse:
-        protocol = connection.protocol
-        assert isinstance(protocol, _Protocol)
-        try:
-            return await super().start(connection)
-        except (aiohttp.ClientError, OSError) as error:
-            raise BrokenReply(protocol.status) from error
-        finally:
-            if protocol.head_timer:
-                protocol.head_timer.cancel()
 
 
 def _is_interim(line: re.Match[bytes]) -> bool:
