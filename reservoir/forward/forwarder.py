@@ -154,7 +154,7 @@ class _DeliveryLoop:
         self._stop()
         abandoned = [task for task in self._sends if task.cancel()]
         for task in abandoned:
-            self._leases.unrecorded.append(Outcome(Action.RETRY, self._sends.pop(task).events))
+            self._leases.note(Outcome(Action.RETRY, self._sends.pop(task).events))
         try:
             if abandoned:
                 await asyncio.wait(abandoned, timeout=LET_GO_SECONDS)
@@ -189,7 +189,8 @@ class _DeliveryLoop:
             self._sends[task] = send
             task.add_done_callback(self._send_ended)
         self._report.in_flight = policy.in_flight
-        self._leases.unrecorded += policy.outcomes
+        for outcome in policy.outcomes:
+            self._leases.note(outcome)
         policy.outcomes.clear()
         return min(self._start_jobs(now), policy.wake_at(now)) - now
 
@@ -199,8 +200,7 @@ class _DeliveryLoop:
             return self._storage_retry_at
         leases, again_at = self._leases, math.inf
         if leases.unrecorded and "record" not in self._jobs:
-            may_wait = self._sends and all(o.action is Action.ACK for o in leases.unrecorded)
-            if may_wait and now < self._recorded_at + ACK_SECONDS:
+            if self._sends and now < self._recorded_at + ACK_SECONDS and leases.has_only_acks():
                 again_at = self._recorded_at + ACK_SECONDS
             else:
                 self._recorded_at = now

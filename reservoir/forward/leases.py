@@ -31,7 +31,10 @@ class LeaseHolder:
         self._report = report
         # By seq and token: if a lease runs out, an event still being sent can be claimed again.
         self.held: dict[tuple[int, int | None], Event] = {}
-        self.unrecorded: list[Outcome] = []
+        # By action, error and delay, since events that have these in common are recorded together.
+        self.unrecorded: defaultdict[tuple[Action, str | None, float], list[Event]] = defaultdict(
+            list
+        )
 
     async def claim(self, plan: ClaimPlan) -> list[Event]:
         events = await self._claim_later(plan.depth) if plan.depth else []
@@ -71,17 +74,20 @@ class LeaseHolder:
                 if not isinstance(error, LeaseLost) and not is_missing_stream(error):
                     raise
 
+    def note(self, outcome: Outcome) -> None:
+        self.unrecorded[outcome.action, outcome.error, outcome.delay_seconds] += outcome.events
+
+    def has_only_acks(self) -> bool:
+        return all(action is Action.ACK for action, _, _ in self.unrecorded)
+
     async def record(self) -> None:
         """Ack, retry or dead-letter as decided. What storage refuses stays for the next call."""
-        alike: defaultdict[tuple[Action, str | None, float], list[Event]] = defaultdict(list)
-        for action, events, error, delay_seconds in self.unrecorded:
-            alike[action, error, delay_seconds] += events
-        self.unrecorded.clear()
         writes = [
             self._write(Outcome(action, part, error, delay_seconds))
-            for (action, error, delay_seconds), events in alike.items()
+            for (action, error, delay_seconds), events in self.unrecorded.items()
             for part in _slices(events)
         ]
+        self.unrecorded.clear()
         # The writes run together so that they share a commit.
         for result in await asyncio.gather(*writes, return_exceptions=True):
             if isinstance(result, BaseException):
@@ -106,7 +112,7 @@ class LeaseHolder:
                 delay = self._settings.max_backoff_seconds
                 await self._write(outcome._replace(action=Action.RETRY, delay_seconds=delay))
                 return
-            self.unrecorded.append(outcome)
+            self.note(outcome)
             raise
         except ReservoirError as error:
             if not is_missing_stream(error):
