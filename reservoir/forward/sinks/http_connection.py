@@ -158,10 +158,10 @@ class _Protocol(ResponseHandler):
         if self._held is None:
             super().data_received(data)
             return
-        data = self._held = _without_interim_replies(self._held + data)
-        line = _STATUS.match(data)
+        line, data = _skip_interim_replies(self._held + data)
         incomplete = _is_interim(line) if line else b"\n" not in data.lstrip()
         if incomplete and len(data) <= MAX_INTERIM_BYTES:
+            self._held = data
             return
         self._held = None
         super().data_received(data)
@@ -180,10 +180,11 @@ def _is_interim(line: re.Match[bytes]) -> bool:
     return line[1].startswith(b"1") and line[1] != b"101"  # after 101, it is no longer HTTP
 
 
-def _without_interim_replies(data: bytes) -> bytes:
+def _skip_interim_replies(data: bytes) -> tuple[re.Match[bytes] | None, bytes]:
+    """The status line of the first reply that is not a whole interim one, and all from there on."""
     start = 0
     while (line := _STATUS.match(data, start)) and _is_interim(line):
         if not (end := _END_OF_HEAD.search(data, line.end(1))):
             break
         start = end.end()
-    return data[start:]
+    return line, data[start:]

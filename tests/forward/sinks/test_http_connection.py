@@ -181,6 +181,18 @@ async def test_a_reply_that_came_unasked_does_not_answer_the_next_request(serve,
         assert (await sink.send(events)).kind is FailureKind.FAILED
 
 
+async def test_a_cancelled_send_leaves_no_connection_for_its_late_reply(serve, events):
+    async def cancel(reader, writer):
+        sending.cancel()
+
+    server = await serve(cancel)
+    async with http_sink(server.url) as sink:
+        await asyncio.wait([sending := asyncio.create_task(sink.send(events))])
+        server.steps = [OK + EMPTY]
+        assert await sink.send(events) is None
+    assert (sending.cancelled(), len(server.writers)) == (True, 2)
+
+
 @pytest.mark.parametrize("stall", ["a stalled head", "a stalled body"])
 async def test_the_rest_of_a_2xx_does_not_outlast_a_short_timeout(serve, send, stall):
     server = await serve(*DELIVERIES[stall])
@@ -290,6 +302,13 @@ async def test_a_plain_request_goes_to_the_proxy_with_its_credentials(serve, sen
     assert f"Proxy-Authorization: Basic {PROXY_BASIC}\r\n" in proxy.heads[0]
     assert "\nAuthorization" not in proxy.heads[0]
     assert target.heads == []
+
+
+async def test_a_connection_to_the_proxy_is_reused(serve, events):
+    proxy = await serve(OK + EMPTY)
+    async with http_sink((await serve()).url, proxy=with_login(proxy)) as sink:
+        assert [await sink.send(events) for _ in range(3)] == [None] * 3
+    assert len(proxy.writers) == 1
 
 
 async def test_a_tunnel_keeps_each_partys_credentials_from_the_other(
