@@ -22,6 +22,7 @@ from reservoir.forward.rules.send_queue import Action, Outcome
 from reservoir.forward.settings import ForwardSettings
 from reservoir.forward.sinks.base import Failure, FailureKind, Sink, describe
 from reservoir.forward.sinks.function import FunctionSink
+from reservoir.forward.timers import Alarm, Timeouts
 from reservoir.model.errors import InvalidRequest, StorageFailed
 from reservoir.model.events import Event
 from reservoir.storage.context import View
@@ -119,6 +120,8 @@ class _DeliveryLoop:
         self._leases = LeaseHolder(buffer, settings, report, sink.batch_bytes)
 
         self.changed = asyncio.Event()
+        self._alarm = Alarm(self.changed.set)
+        self._timeouts = Timeouts()
         self._sends: dict[asyncio.Task[Failure | None], Send] = {}
         self._ended: deque[asyncio.Task[Failure | None]] = deque()
         self._jobs: dict[str, asyncio.Task[None]] = {}  # at most one each: claim, record, extend
@@ -136,13 +139,10 @@ class _DeliveryLoop:
                 raise fatal
             if done():
                 return
-            if (sleep_seconds := self._step()) == math.inf:
-                await self.changed.wait()
-            else:
-                sleep_seconds = min(sleep_seconds, TICK_SECONDS)
-                timer = asyncio.get_running_loop().call_later(sleep_seconds, self.changed.set)
-                await self.changed.wait()
-                timer.cancel()
+            if (sleep_seconds := self._step()) < math.inf:
+                now = asyncio.get_running_loop().time()
+                self._alarm.ring_by(now + min(sleep_seconds, TICK_SECONDS))
+            await self.changed.wait()
 
     async def finish_sends(self) -> None:
         self._stop()
@@ -218,24 +218,24 @@ class _DeliveryLoop:
         return again_at
 
     async def _send(self, send: Send) -> Failure | None:
-        timeout = asyncio.timeout(send.timeout_seconds)
+        self._timeouts.start(send.timeout_seconds)
         try:
-            async with timeout:
-                failure = await self._sink.send(send.events)
+            return await self._sink.send(send.events)
         except Exception as error:
             # An exception that one event provokes in a sink must not stop the other deliveries.
-            failure = Failure(FailureKind.FAILED, describe(error))
-        # A function may swallow its cancellation and return, without having done its work.
-        if timeout.expired():
-            return Failure(FailureKind.FAILED, f"no answer within {send.timeout_seconds:g} s")
-        return failure
+            return Failure(FailureKind.FAILED, describe(error))
 
     def _finish_send(self, task: asyncio.Task[Failure | None], now: float) -> None:
+        timed_out = self._timeouts.end(task)
         if not (send := self._sends.pop(task, None)):
             return  # `close` cancelled this send, and has given its events back
-        failure = (
-            Failure(FailureKind.FAILED, "it was cancelled") if task.cancelled() else task.result()
-        )
+        failure: Failure | None
+        if timed_out:  # whatever it returned: a function may swallow its cancellation
+            failure = Failure(FailureKind.FAILED, f"no answer within {send.timeout_seconds:g} s")
+        elif task.cancelled():
+            failure = Failure(FailureKind.FAILED, "it was cancelled")
+        else:
+            failure = task.result()
         self._policy.finished(send, failure, now)
         self._report.backing_off = self._policy.pace.state is PaceState.BACKOFF
         self._report.blocked = self._report.backing_off and self._settings.ordered
