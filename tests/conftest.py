@@ -1,5 +1,6 @@
 import gc
 import logging
+import os
 import signal
 import sys
 import threading
@@ -7,7 +8,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
-import psutil
 import pytest
 from hypothesis.internal.conjecture import providers
 
@@ -92,13 +92,14 @@ def buffer(opened):
 
 @pytest.fixture
 def disk(monkeypatch):
-    """What psutil reports as free; None makes it fail. Real disks are in tests/storage/space."""
+    """What statvfs says is free; None makes it fail. Real disks are in tests/storage/space."""
     disk = SimpleNamespace(free=10**10, total=10**11)
 
     def usage(_):
         if disk.free is None:
             raise PermissionError("statvfs")
-        return disk
+        sizes = {"f_frsize": 1, "f_blocks": disk.total, "f_bfree": disk.free, "f_bavail": disk.free}
+        return SimpleNamespace(**sizes, f_files=0)
 
-    monkeypatch.setattr(psutil, "disk_usage", usage)
+    monkeypatch.setattr(os, "statvfs", usage)
     return disk

@@ -3,7 +3,6 @@ import subprocess
 import sys
 from dataclasses import fields
 
-import psutil
 import pytest
 from prometheus_client import CollectorRegistry, Counter, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
@@ -211,11 +210,8 @@ def test_a_limit_that_is_off_can_still_be_compared_with(path):
     assert found["rows_utilization"] == found["reserve_bytes"] == 0
 
 
-def test_unknown_free_space_does_not_read_as_an_empty_or_a_full_disk(path, monkeypatch):
-    def unreadable(_):
-        raise PermissionError
-
-    monkeypatch.setattr(psutil, "disk_usage", unreadable)
+def test_unknown_free_space_does_not_read_as_an_empty_or_a_full_disk(path, disk):
+    disk.free = None
     with Reservoir.open(path) as buffer:
         found = scrape(buffer)
     assert found["disk_known"] == 0

@@ -15,10 +15,10 @@ A request passes through these files, in order:
                     the stream that is named
     replies.py      writes the result, as one of the types in schemas.py, or the error
 
-settings.py has the options, head.py says what the rules may read of a request, json_bodies.py
-checks JSON, denials.py counts each 401 and 403, and claim_tokens.py spells a claim's token for a
-URL. What is known of each sender, and of which headers may be stored, is in
-`reservoir/senders/`.
+settings.py has the options, and accounts.py those for a service with accounts. head.py says what
+the rules may read of a request, json_bodies.py checks JSON, denials.py counts each 401 and 403, and
+claim_tokens.py spells a claim's token for a URL. What is known of each sender, and of which headers
+may be stored, is in `reservoir/senders/`.
 """
 
 from reservoir.http.app import create_app

@@ -17,8 +17,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
-
 from reservoir.files import Sidecars, size_of
 from reservoir.model.admission import Shortage
 from reservoir.model.limits import MIB
@@ -56,13 +54,14 @@ class Headroom:
 
     def disk(self) -> Disk:
         try:
-            usage = psutil.disk_usage(self._folder)
+            usage = os.statvfs(self._folder)
         except OSError as error:
             if is_from_signal_handler(error):
                 raise
             return Disk(None, None)
-        # Some network and FUSE filesystems answer with zeros instead of an error.
-        return Disk(usage.free, usage.total) if usage.total else Disk(None, None)
+        if not (total := usage.f_blocks * usage.f_frsize):
+            return Disk(None, None)  # some network and FUSE filesystems answer with zeros
+        return Disk(usage.f_bavail * usage.f_frsize, total)
 
     def probe(self, size: int) -> Shortage | None:
         """Try to write that much, and say why it fails. Free space does not show a disk quota."""

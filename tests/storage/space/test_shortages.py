@@ -5,13 +5,12 @@ import errno
 import os
 import resource
 import signal
-from types import SimpleNamespace
 
 import apsw
-import psutil
 import pytest
 
 from reservoir import Reservoir, StorageFailed
+from reservoir.storage.space.headroom import Disk, Headroom
 from tests.storage.space.backlog import FEW, PAGE_SIZED, assert_reopens, maintain, opened
 from tests.storage.space.test_cold_start import after_a_stop_or_a_kill, stopped
 from tests.storage.space.tmpfs import MIB, on_both
@@ -56,7 +55,7 @@ class Quota:
             if vfs.xGetSystemCall(call):
                 vfs.xSetSystemCall(call, ctypes.cast(Quota.hook, ctypes.c_void_p).value)
         os.write = python_writes
-        psutil.disk_usage = lambda _: SimpleNamespace(free=10**10, total=10**11)
+        Headroom.disk = lambda _: Disk(10**10, 10**11)
         self._disk.fill(leaving)
 
     def lift(self):

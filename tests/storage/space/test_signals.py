@@ -4,7 +4,6 @@ import errno
 import os
 import signal
 
-import psutil
 import pytest
 
 from reservoir import Reservoir
@@ -37,7 +36,7 @@ def interrupt(request, monkeypatch):
 
 
 def test_it_is_not_taken_for_unknown_free_space(path, interrupt):
-    with Reservoir.open(path, auto_maintain=False) as buffer, interrupt(psutil, "disk_usage"):
+    with Reservoir.open(path, auto_maintain=False) as buffer, interrupt(os, "statvfs"):
         buffer.snapshot()
 
 
