@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
+import apsw
 import pytest
 from hypothesis.internal.conjecture import providers
 
@@ -23,9 +24,24 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # give other histories in each run. It has no setting for that.
 providers._get_local_constants = lambda: providers._local_constants
 
-# Tests of these parts never reach the headroom. Those of faults and full disks have it whole.
-_NEVER_FILL_A_DISK = [
-    Path(__file__).parent / part for part in ("api", "ars", "cli", "http", "storage/queue")
+# No test has a reason to trust a public authority, and loading them all would be a fifth of what it
+# costs to start a server.
+os.environ["SSL_CERT_FILE"] = os.devnull
+
+# SQLite takes a lock at every allocation, for statistics that nothing reads. It accepts this
+# setting only while it is shut down.
+apsw.shutdown()
+apsw.config(apsw.SQLITE_CONFIG_MEMSTATUS, False)
+apsw.initialize()
+
+# These spend the headroom, or count on the real layout of the files. All others get a small one.
+_WITH_WHOLE_HEADROOM = [
+    Path(__file__).parent / part
+    for part in (
+        *("compat", "storage/space", "engine/test_posture.py"),
+        *("faults/test_contention.py", "faults/test_machine.py", "faults/test_migration.py"),
+        *("faults/test_power_cuts.py", "faults/test_processes.py"),
+    )
 ]
 
 
@@ -45,7 +61,7 @@ def _small_headroom(request):
     """Writing 11 MiB of zeros for each new file would be much of what a short test costs."""
     # Not the `monkeypatch` fixture: this early, it would be undone only after every other teardown.
     with pytest.MonkeyPatch.context() as patch:
-        if any(folder in _NEVER_FILL_A_DISK for folder in request.path.parents):
+        if not any(map(request.path.is_relative_to, _WITH_WHOLE_HEADROOM)):
             for size in ("WAL_BYTES", "SPARE_BYTES", "BALLAST_BYTES"):
                 patch.setattr(headroom, size, 64 * 1024)
             patch.setattr(opening, "WAL_BYTES", headroom.WAL_BYTES)  # what each open tries to write
