@@ -23,6 +23,7 @@ from tests.ars.harness import (
     every,
     fill_log,
     finished_run,
+    multiply,
     query,
     whole_log,
 )
@@ -141,7 +142,7 @@ def counting_steps():
         yield steps
 
 
-def no_monolith_store(open_store):
+def no_monolith_store(open_store, copies=200):
     """klappy://canon/constraints/ars-bounded-storage#P1: a write costs the rows it changes.
 
     So does a pass of the alarm, in what it leaves in the database.
@@ -181,7 +182,7 @@ def no_monolith_store(open_store):
         small = costs("small")
         for table in tables_of(ars):
             if table in (*NOUNS, "blob_refs"):
-                _multiply(ars, table)
+                multiply(ars, table, copies)
         large = costs("large")
     for name, cost in large.items():
         for kind, amount in cost.items():
@@ -192,18 +193,6 @@ def no_monolith_store(open_store):
 
 def _body_bytes(ars):
     return set(query(ars, "SELECT ref, bytes FROM blob_refs"))
-
-
-def _multiply(ars, table, copies=200):
-    """Add copies of the table's first row."""
-    key, *rest = (name for (name,) in query(ars, "SELECT name FROM pragma_table_info(?)", table))
-    new_key = f"{key} + 1000 + n" if table == "log_entries" else f"{key} || n"
-    query(
-        ars,
-        f"""WITH RECURSIVE copies(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM copies LIMIT {copies})
-        INSERT INTO {table} ({key}, {", ".join(rest)})
-        SELECT {new_key}, {", ".join(rest)} FROM (SELECT * FROM {table} LIMIT 1), copies""",
-    )
 
 
 def always_r2_fields(ars, bucket):
@@ -254,7 +243,7 @@ def no_cap_inside_the_window(ars, copies=99_900):
     # A copy without its result is small enough that the bound on rows comes first.
     query(ars, "UPDATE runs SET result_ref = NULL, result_bytes = NULL, result_sha256 = NULL")
     for table in tables:
-        _multiply(ars, table, copies)
+        multiply(ars, table, copies)
     before = {table: query(ars, f"SELECT max(rowid), count(*) FROM {table}")[0] for table in tables}
     use_every_tool(ars.call, "crowded")
     ars.alarm()

@@ -152,6 +152,18 @@ def fill_log(ars, entries, data=None):
             write.log("filler", data)
 
 
+def multiply(ars, table, copies):
+    """Add copies of the table's first row."""
+    key, *rest = (name for (name,) in query(ars, "SELECT name FROM pragma_table_info(?)", table))
+    new_key = f"(SELECT max(seq) FROM {table}) + n" if table == "log_entries" else f"{key} || n"
+    query(
+        ars,
+        f"""WITH RECURSIVE copies(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM copies LIMIT {copies})
+        INSERT INTO {table} ({key}, {", ".join(rest)})
+        SELECT {new_key}, {", ".join(rest)} FROM (SELECT * FROM {table} LIMIT 1), copies""",
+    )
+
+
 def check_in(ars, item_id=None, **more):
     return ars.sessions.checkin(
         role="builder", class_="flight", item_id=item_id, provenance=BY, **more

@@ -26,6 +26,8 @@ class Crash(BaseException):
 class Rig:
     """A step is anything that outlasts the process: a commit, or an object made or removed."""
 
+    _last_trial = None, None  # The objects that were last restored from, and what that gave.
+
     def __init__(self, folder, clock=None):
         self.folder = folder
         self.clock = clock or FakeClock()
@@ -104,9 +106,17 @@ class Rig:
 
     def restorable(self):
         """What a restore would give now, or None if the account has no objects yet."""
-        target = self.folder / "trial" / "acme.db"
-        if not (self.folder / "objects").exists():
+        objects = self.folder / "objects"
+        if not objects.exists():
             return None
+        # A restore reads nothing else, and many steps leave the objects as they were.
+        case = {p.relative_to(objects): p.read_bytes() for p in objects.rglob("*") if p.is_file()}
+        if case != Rig._last_trial[0]:
+            Rig._last_trial = case, self._restored()
+        return Rig._last_trial[1]
+
+    def _restored(self):
+        target = self.folder / "trial" / "acme.db"
         try:
             report = restore(target, account="acme", objects=self.folder / "objects", copy=True)
         except ReservoirError as error:

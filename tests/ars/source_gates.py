@@ -2,16 +2,20 @@
 
 import ast
 import importlib
+from functools import cache
 
 from tests.ars.policies import OFF_PATH, require
 
 RUNS_A_PASS = {"alarm", "_alarm", "verify"}
 
+# Each planted copy of the package differs from the others in one file.
+_parsed = cache(ast.parse)
+
 
 def trees_of(package):
     for path in package.rglob("*.py"):
         parts = path.relative_to(package.parent).with_suffix("").parts
-        yield ".".join(parts).removesuffix(".__init__"), parts, ast.parse(path.read_bytes())
+        yield ".".join(parts).removesuffix(".__init__"), parts, _parsed(path.read_bytes())
 
 
 def imports_of(package):

@@ -108,7 +108,7 @@ def test_no_monolith_store_fails_when_a_write_handles_the_whole_state(
 ):
     in_every_write(violation)
     with fails("ci/no-monolith-store", "P1", "grew with the data"):
-        gates.no_monolith_store(open_store)
+        gates.no_monolith_store(open_store, copies=10)  # Fewer, which only makes it harder to see.
 
 
 def keep_the_state_in_one_object(write):
@@ -121,7 +121,7 @@ def test_no_monolith_store_fails_when_the_alarm_keeps_the_whole_state(
 ):
     in_every_pass(violation)
     with fails("ci/no-monolith-store", "P1", "the alarm: rows written grew"):
-        gates.no_monolith_store(open_store)
+        gates.no_monolith_store(open_store, copies=10)
 
 
 def test_always_r2_fields(ars, bucket):

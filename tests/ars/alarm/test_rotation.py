@@ -18,6 +18,7 @@ from tests.ars.harness import (
     every,
     fill_log,
     finished_run,
+    multiply,
     on_both_backends,
     query,
     refused,
@@ -69,7 +70,8 @@ def test_the_log_rotates_past_fifty_megabytes(ars, bucket):
 
 
 def test_the_log_rotates_past_a_hundred_thousand_rows(ars, bucket):
-    fill_log(ars, 100_001)
+    fill_log(ars, 1)
+    multiply(ars, "log_entries", 100_000)
     assert_archived(ars, bucket, ars.alarm().rotated_rows)
     assert (count(ars, "log_entries"), count(ars, "archived_log_segments")) == (80_000, 1)
     crossing = ars.log.read(after_seq=19_500, limit=1000)["entries"]
