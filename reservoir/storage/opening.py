@@ -1,5 +1,6 @@
 """From a path to a connection even if the disk is full. Only a writer migrates the file."""
 
+import logging
 import os
 import random
 import time
@@ -28,6 +29,8 @@ from reservoir.storage.space.headroom import WAL_BYTES, Headroom
 from reservoir.storage.sqlite import schema
 from reservoir.storage.sqlite.database import BUSY_SECONDS, PAGE_BYTES, Database, Durability
 from reservoir.storage.sqlite.faults import as_storage_failures
+
+log = logging.getLogger(__name__)
 
 _MIGRATION_RETRY_SECONDS = 0.1
 
@@ -163,7 +166,9 @@ def _migrate(db: Database, headroom: Headroom, options: Options) -> None:
     while True:
         try:
             with as_storage_failures(), db.alone():
-                schema.migrate(db, _first_ledger(db, options))
+                changed = schema.migrate(db, _first_ledger(db, options))
+            if changed:
+                log.warning("migrated %s to a format that older releases cannot open", db.filename)
             return
         except StorageFailed as error:
             if error.reason == "storage_busy":

@@ -68,6 +68,13 @@ def test_format_1_migrates_to_the_schema_of_a_fresh_file(tmp_path):
     assert layout(old) == layout(fresh)
 
 
+def test_a_migration_is_logged_once(tmp_path, caplog):
+    path = released_file(tmp_path)
+    for _ in range(2):
+        migrate(path, Clock())
+    assert caplog.text.count(f"migrated {path} ") == 1
+
+
 def test_migrating_format_1_reads_none_of_its_backlog(tmp_path):
     add_backlog(path := released_file(tmp_path), 20_000, 200)
     with closing(Database(path)) as db:

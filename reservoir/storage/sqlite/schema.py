@@ -194,8 +194,11 @@ def version(db: Database) -> int:
     return int(found)
 
 
-def migrate(db: Database, fill_new: Callable[[], None]) -> None:
-    """Run every missing step in one commit, so that a failure leaves the file as it was."""
+def migrate(db: Database, fill_new: Callable[[], None]) -> bool:
+    """Run every missing step in one commit, so that a failure leaves the file as it was.
+
+    Returns whether any was missing.
+    """
     with db.transaction():
         found = version(db)  # again: another process may have been first
         for step in MIGRATIONS[found:]:
@@ -204,3 +207,4 @@ def migrate(db: Database, fill_new: Callable[[], None]) -> None:
             db.pragma("application_id", APPLICATION_ID)
             fill_new()
         db.pragma("user_version", len(MIGRATIONS))
+    return found < len(MIGRATIONS)
