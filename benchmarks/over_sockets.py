@@ -74,8 +74,9 @@ def forwarder(trial: Trial) -> Result:
         async with await AsyncReservoir.open(trial.path) as buffer:
             sender = Forwarder(buffer, HttpSink(url))
             started, running = time.perf_counter(), asyncio.create_task(sender.run())
-            while (await buffer.snapshot()).pending_rows:
-                await asyncio.sleep(0.02)
+            # A snapshot at every look would cost time that the bare client does not pay.
+            while sender._report.delivered < backlog or (await buffer.snapshot()).pending_rows:
+                await asyncio.sleep(0.005)
             seconds = time.perf_counter() - started
             sender.stop()
             await running
