@@ -64,7 +64,8 @@ def work(settings: CliSettings, function: str, stream: str, calling: Any, **opti
     path = settings.path()
     log_to_stderr(settings.log_format, "reservoir")
     handler = _imported(function)
-    # It has nothing to reload, and the programs that a handler starts would inherit the block.
+    # SIGHUP was blocked at start, for the commands that reload. This one does not, and the programs
+    # that a handler starts would inherit the block.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
     # A worker may start before the program that makes the file, or the stream, and waits for
     # events. One that is to empty it would wrongly report success on a mistyped name.

@@ -58,7 +58,7 @@ class Engine:
         self.clock = options.clock
         # Streams that the server was told to have, and that a full disk has kept it from making.
         self.streams_awaiting_room: set[str] = set()
-        self.forks = 0  # between the process that opened it and this one
+        self.forks = 0  # how many forks lie between the process that opened it and this one
         self._closed = False
         self._start_process()
         self._open(options)

@@ -59,7 +59,7 @@ class Forwarder:
         self._buffer = buffer
         self._settings = settings or ForwardSettings()
         if not isinstance(sink, Sink):
-            sink = FunctionSink(sink, self._settings.sends_at_once)
+            sink = FunctionSink(sink, self._settings._sends_at_once)
         self._sink = sink
         self._report = Report(buffer._name, sink.name, engine_of(buffer).clock.time)
         self._started = self._stopping = False

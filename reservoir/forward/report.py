@@ -61,7 +61,8 @@ class Report:
             state = "flowing"
         elif self.blocked:
             state = "blocked"
-        elif failure.kind is FailureKind.REJECTED:  # of one event, that says nothing of the rest
+        elif failure.kind is FailureKind.REJECTED:
+            # One rejected event does not show that the downstream will reject the others.
             many = self.rejects_all or self.failures_in_a_row >= FAILURES_WORTH_A_WARNING
             state = "rejecting" if many else "flowing"
         return Delivery(

@@ -43,5 +43,5 @@ class ForwardSettings:
             object.__setattr__(self, name, seconds)
 
     @property
-    def sends_at_once(self) -> int:
+    def _sends_at_once(self) -> int:
         return 1 if self.ordered else self.concurrency

@@ -34,7 +34,7 @@ class Worker:
         **named: Any,
     ) -> None:
         settings = ForwardSettings(**named)
-        sink = FunctionSink(handler, settings.sends_at_once, batch_events, batch_bytes)
+        sink = FunctionSink(handler, settings._sends_at_once, batch_events, batch_bytes)
         self._queue = queue
         self._until_empty = until_empty
         self._forwarder = Forwarder(queue, sink, settings)

@@ -203,7 +203,8 @@ def _max_batch(whole: int | None, family: list[dict[str, Bound]], figure: str) -
         return None
     if (common := bounds[0].common) is None:
         return own
-    # What is common raises the lowest floors to one level, and no member can borrow from a higher.
+    # Each member must hold the whole batch, in its floor and a share of the common part. A large
+    # floor is of no use to the others, so try sharing among the 1, 2, ... with the smallest floors.
     floors = sorted(bound.floor for bound in bounds)
     levels = ((common + sum(floors[:count])) // count for count in range(1, len(floors) + 1))
     return _least(own, *levels)

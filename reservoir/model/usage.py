@@ -96,7 +96,10 @@ class Usage(Struct, gc=False):
         return quota if own is None or quota < own else own
 
     def cap(self, figure: str) -> int | None:
-        """Like `quota`, for what admission does not control: others' excess spares its floor."""
+        """Like `quota`, but never below its floor, however far other streams have overrun theirs.
+
+        It is for dead letters, delivered events and keys, which can grow without being admitted.
+        """
         floor, _, own = self.terms.bounds[figure]
         if (quota := self.quota(figure)) is None or quota >= floor:
             return quota

@@ -39,7 +39,8 @@ class CommandFailed(Exception):
 
 def run_and_exit(group: click.Group, arguments: list[str] | None) -> NoReturn:
     replace_closed_streams()
-    style = {"log_format": "text"}  # a server's command changes it, as click's `obj`
+    # Commands get this as click's `obj`. A server puts its log format there, for the errors below.
+    style = {"log_format": "text"}
     try:
         sys.exit(group.main(arguments, group.name, standalone_mode=False, obj=style))
     except click.exceptions.NoArgsIsHelpError as error:

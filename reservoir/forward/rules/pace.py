@@ -53,7 +53,7 @@ class Pace:
 
     def next_send_at(self, in_flight: int, stuck: int, *, one_by_one: bool = False) -> float:
         # A send that had to queue behind stuck ones could time out through no fault of its events.
-        if in_flight and in_flight + stuck >= self._settings.sends_at_once:
+        if in_flight and in_flight + stuck >= self._settings._sends_at_once:
             return math.inf
         at = max(self.paused_until, self._rate_allows_at)
         if in_flight >= (1 if one_by_one else self._window):

@@ -195,7 +195,9 @@ class Policy:
         # Each delivery can then give a strike, where a burst of them would give only one.
         scarce = self._planner.backlog_is_short and bool(self._queue.kept_bytes)
         one_by_one = scarce and event.seq not in self._queue.kept_bytes
-        return self.pace.next_send_at(self.in_flight, self._sink.stuck_sends, one_by_one=one_by_one)
+        return self.pace.next_send_at(
+            self.in_flight, self._sink._stuck_sends, one_by_one=one_by_one
+        )
 
     def _goes_alone(self, event: Event) -> bool:
         """Whether it may crash this process or the downstream, failing any send beside it."""

@@ -43,7 +43,7 @@ class Sink(ABC):
         return f"<{type(self).__name__} {self.name}>"
 
     @property
-    def stuck_sends(self) -> int:
+    def _stuck_sends(self) -> int:
         """Those that have timed out but still run, each in the place of a new send."""
         return 0
 

@@ -64,7 +64,7 @@ class FunctionSink(Sink):
         self._awaited = 0  # the calls that have not timed out
 
     @property
-    def stuck_sends(self) -> int:
+    def _stuck_sends(self) -> int:
         return max(len(self._calls) - self._awaited, 0)
 
     async def send(self, events: list[Event]) -> Failure | None:
@@ -91,7 +91,7 @@ class FunctionSink(Sink):
         ids = tuple(event.id for event in events)
         call = self._calls.get(ids)
         if call is None:
-            if self.stuck_sends >= self._max_threads:
+            if self._stuck_sends >= self._max_threads:
                 # These events would time out too, and be blamed for a call that was never made.
                 raise Outage("every thread is still in a call that timed out")
             call = self._calls[ids] = Future()

@@ -21,7 +21,8 @@ from reservoir.storage.sqlite import schema
 from reservoir.storage.sqlite.database import Database
 from reservoir.storage.sqlite.schema import numbered, on
 
-# It is the first table that a file gets, and SQLite moves only the last one's root.
+# The page at which the events of `default` begin, even if the schema is lost. Theirs is the first
+# table that a file gets, and when a table is dropped, SQLite moves only the root of the newest.
 _ROOT_OF_DEFAULT = 3
 _EVENT_COLUMNS = 12
 

@@ -23,7 +23,7 @@ MODULES = (
 HANDED_OUT = {
     *("Reservoir", "Reader", "Transaction", "Rows", "Snapshot"),
     *("AsyncReservoir", "AsyncReader", "AsyncTransaction"),
-    *("Stream", "AsyncStream", "StreamSnapshot", "Delivery"),
+    *("Stream", "AsyncStream", "StreamSnapshot", "Delivery", "Origin"),
     *("Imported", "Replayed", "Unfinished", "BodyMismatch", "ErrorResponse"),
     *("ArsStore", "ArsStatus", "Tool"),
     *("AlarmReport", "RestoreReport", "VerifyReport"),
