@@ -7,17 +7,22 @@ members of its `RequestHandler`. Check each when raising the cap on aiohttp in `
 """
 
 import asyncio
+import logging
 from collections.abc import Coroutine
 from typing import Any, Protocol
 
 from aiohttp import EMPTY_PAYLOAD, StreamReader, web
 from aiohttp.http import HttpProcessingError, RawRequestMessage
+from aiohttp.web_protocol import _ErrInfo
 
 from reservoir.http.body import MIN_BYTES_PER_SECOND
 from reservoir.http.lane import Lane, Passage, on_the_wire
 from reservoir.http.replies import problem_reply
 from reservoir.http.settings import HttpSettings
 from reservoir.model.errors import InvalidRequest
+from reservoir.senders.reception import Reply
+
+log = logging.getLogger("reservoir.http")
 
 # Bytes that have been read do not count towards `max_in_flight_bytes` until their handler runs.
 # By default, the event loop would read 256 KiB from every busy socket before any handler ran.
@@ -28,6 +33,7 @@ _MOMENT_SECONDS = 0.001
 # At the cap on connections, a client that has been idle or stalled this long may be closed.
 _IDLE_SECONDS = 0.25
 _STALLED_SECONDS = 1.0
+_FAILED = Reply(500, {"Content-Type": "text/plain"}, b"500 Internal Server Error")
 
 
 class SharedState(Protocol):
@@ -139,15 +145,31 @@ class _HttpProtocol(web.RequestHandler):
         self._stop_timing_headers()
         super().connection_lost(exc)
 
+    async def start(self) -> None:
+        """aiohttp's task. It would handle at once a request that had come before it began."""
+        if self._messages and not self._force_close:
+            self._waiter = self._loop.create_future()
+            self._dispatch()
+            await self._waiter
+            self._waiter = None
+        if not self._force_close:
+            await super().start()
+
     def data_received(self, data: bytes) -> None:
         if self.input_ended:
             return
         requests, in_body = self._request_count, not self.body.is_eof()
         # aiohttp's task sleeps on this future. It is hidden so that `_dispatch` decides to wake it.
         sleeper, self._waiter = self._waiter, None
-        # The base class is named here and in finish_response because super() is slower.
-        web.RequestHandler.data_received(self, data)
-        self._waiter = sleeper
+        try:
+            # The base class is named here and in finish_response because super() is slower.
+            web.RequestHandler.data_received(self, data)
+        except (ValueError, LookupError):  # the parser lets these escape, for some broken URLs
+            error = HttpProcessingError(message="it cannot be parsed")
+            self._messages.append((_ErrInfo(400, error, error.message), EMPTY_PAYLOAD))
+            self._request_count += 1
+        finally:
+            self._waiter = sleeper
         if self._request_count != requests:
             if self._headers_timer is not None:
                 self._stop_timing_headers()
@@ -209,22 +231,33 @@ class _HttpProtocol(web.RequestHandler):
         if self._in_lane or not self._messages or sleeper is None or sleeper.done():
             return
         message, content = self._messages[0]
-        is_alone = len(self._messages) == 1 and not self._paused
-        if is_alone and isinstance(message, RawRequestMessage):
-            self._in_lane = self.shared.lane.take(message, content, self._remote)
-            if self._in_lane and self._parser:
-                self._messages.popleft()
-                self._parser.message_consumed()
-                self._in_lane.outcome.add_done_callback(self._leave_lane)
-                return
-        sleeper.set_result(None)
+        if (
+            len(self._messages) == 1
+            and not self._paused  # only aiohttp waits for a client to read its replies
+            and self._parser
+            and isinstance(message, RawRequestMessage)
+            and (passage := self.shared.lane.take(message, content, self._remote))
+        ):
+            self._in_lane = passage
+            self._messages.popleft()
+            self._parser.message_consumed()
+            self.body = EMPTY_PAYLOAD  # or an idle connection would keep the bytes
+            passage.outcome.add_done_callback(self._leave_lane)
+        else:
+            sleeper.set_result(None)
 
     def _leave_lane(self, _: object) -> None:
         assert self._in_lane
         passage, self._in_lane = self._in_lane, None
-        reply = self.shared.lane.finish(passage)
-        is_last = self._count_answer() or passage.is_last or not reply or reply.status == 500
-        if reply and self.transport is not None and not self.transport.is_closing():
+        is_last = self._count_answer() or passage.is_last
+        try:
+            reply = self.shared.lane.finish(passage)
+        except asyncio.CancelledError:  # by `shutdown`
+            return
+        except Exception:
+            log.exception("failed to handle a request from %s", self._remote)
+            reply, is_last = _FAILED, True
+        if self.transport is not None and not self.transport.is_closing():
             self.transport.write(on_the_wire(reply, passage.head.version, is_last))
         if is_last:
             self.force_close()

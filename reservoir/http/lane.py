@@ -9,7 +9,6 @@ through. Nothing is then waited for but the disk. Any other it leaves untouched,
 """
 
 import asyncio
-import logging
 import time
 from collections.abc import Callable, Mapping
 from email.utils import formatdate
@@ -29,10 +28,6 @@ from reservoir.http.routes.intake import Intake
 from reservoir.model.errors import ReservoirError
 from reservoir.model.events import Receipt
 from reservoir.senders.reception import Reply
-
-log = logging.getLogger("reservoir.http")
-
-_FAILED = Reply(500, {"Content-Type": "text/plain"}, b"500 Internal Server Error")
 
 
 class _Head(Struct):
@@ -95,25 +90,22 @@ class Lane:
             verdict = terms.examine(head, body)
             if verdict.batch is None:
                 return None
-            outcome = route.store(verdict.batch)
+            outcome = route.store(verdict.batch)  # if this raises, it has queued nothing
         except Exception:
             return None  # aiohttp's handler will meet the same error, and count and answer it
         uploads.hold(size, terms.limit)
         return Passage(outcome, verdict.reply, route, head, terms.limit, size, message.should_close)
 
-    def finish(self, passage: Passage) -> Reply | None:
-        """The reply, or None if there can be none and the connection must close."""
+    def finish(self, passage: Passage) -> Reply:
+        """Raises what no reason code covers, as a handler would."""
         self._gate._uploads.release(passage.size, passage.limit)
-        if passage.outcome.cancelled():
-            return None
         outcome = passage.outcome.result()
         if isinstance(outcome, ReservoirError):
             passage.route._refused(passage.head, outcome)
             body, status, headers = outcome.response()
             return Reply(status, headers, body)
         if isinstance(outcome, Exception):
-            log.error("failed to handle a request from %s", passage.head.remote, exc_info=outcome)
-            return _FAILED
+            raise outcome
         return passage.reply(outcome)
 
     def _match(self, method: str, path: str) -> tuple[Intake, dict[str, str]] | None:
@@ -128,7 +120,11 @@ class Lane:
 
 
 def on_the_wire(reply: Reply, version: HttpVersion, is_last: bool) -> bytes:
-    """As aiohttp would write it. No header of a reply has a line break: see `Reception.reply`."""
+    """As aiohttp would write it.
+
+    The one header that can have a client's text is a door's Content-Type. The door repeats that
+    only if it `is_one_line`, so it cannot add a header.
+    """
     status, body = reply.status, reply.body
     head = _opening(version, status, is_last, int(time.time()))
     for name, value in reply.headers.items():

@@ -164,6 +164,11 @@ async def test_a_body_larger_than_the_cap_is_not_told_to_retry(serve):
 
 
 @pytest.fixture
+def hasty(monkeypatch):
+    monkeypatch.setattr(listening, "_GRACE_SECONDS", 0.05)
+
+
+@pytest.fixture
 async def stoppable(stack, open_buffer):
     """A client, and a function that begins to stop its server."""
     buffer = await open_buffer()
@@ -193,10 +198,25 @@ async def test_stopping_answers_what_is_in_flight(stoppable, monkeypatch):
     assert await server.stored() == [b"a", b"bb"]
 
 
-async def test_stopping_waits_for_neither_a_stalled_upload_nor_a_waiting_claim(
-    stoppable, monkeypatch
-):
-    monkeypatch.setattr(listening, "_GRACE_SECONDS", 0.05)
+async def test_stopping_gives_up_on_an_append_that_has_not_begun(hasty, stoppable, monkeypatch):
+    server, stop = stoppable
+    go_on = hold_appends(monkeypatch)
+    held = await server.begin(length=1, sent=b"a")
+    await server.catch_up()
+    await stop()
+    go_on.set()
+    await server.buffer.append(b"b")
+    await server.buffer.append(b"c")
+    assert (await held.rest(), await server.stored()) == (b"", [b"b", b"c"])
+
+
+async def test_a_url_that_trips_the_parser_is_a_400(server):
+    connection = await server.connect()
+    await connection.send(b"POST http://[[]@ HTTP/1.1\r\nHost: localhost\r\n\r\n")
+    assert (await connection.reply()).refusal == (400, "invalid_request")
+
+
+async def test_stopping_waits_for_neither_a_stalled_upload_nor_a_waiting_claim(hasty, stoppable):
     server, stop = stoppable
     stalled = await server.begin(length=2, sent=b"a")
     waiting = asyncio.create_task(server.claim(wait_seconds=3600))

@@ -1,16 +1,18 @@
 """The fast lane: it takes what it should, and nobody can tell it from the usual way."""
 
 import asyncio
+import gc
 import gzip
 import hmac
 import os
 from random import Random
 
 import pytest
-from aiohttp import web
+from aiohttp import StreamReader, web
 
 from reservoir.engine.writer import Writer
 from reservoir.http import Access, Door, HttpSettings, create_app, listen
+from reservoir.http.connection import _HttpProtocol
 from reservoir.http.lane import Lane
 from tests.http.client import Client
 from tests.http.conftest import hold_appends
@@ -55,7 +57,12 @@ async def test_a_connection_goes_in_and_out_of_the_lane(door, taken):
         (request(b"/v1/events", b"x" * 100_000), 202, False),
         (request(b"/in/a?x=1", method=b"PUT"), 200, True),
         (request(b"/in/b"), 404, False),
+        (request(b"/v1/streams/d%65fault/events"), 202, False),
+        (request(b"/in/a", b"x" * 30_000, b"X-Long: " + b"x" * 4_000), 200, False),
+        (request(b"/in/a", b"x", b"Connection: upgrade", b"Upgrade: websocket"), 200, False),
         *[(request(b"/in/a"), 200, True)] * 40,  # more than aiohttp's parser lets wait
+        (request(b"/v1/events", b"") * 2, 202, False),
+        (b"", 202, False),
         (request(b"/in/a", b"x", b"Connection: keep-alive", version=b"1.0"), 200, False),
         (request(b"/in/a", version=b"1.0"), 200, True),
     ]:
@@ -77,13 +84,17 @@ async def test_a_request_behind_one_in_the_lane_waits_for_its_reply(server, monk
 
 
 async def test_a_connection_is_idle_only_from_its_last_reply(serve, monkeypatch, taken):
-    server = await serve(HttpSettings(keep_alive_seconds=0.2))
+    server = await serve(HttpSettings(keep_alive_seconds=0.3))
     go_on = hold_appends(monkeypatch)
     connection = await server.begin(length=1, sent=b"x")
-    await asyncio.sleep(0.3)
+    await asyncio.sleep(0.4)
     go_on.set()
     assert (await connection.reply()).status == 202
-    assert (await connection.rest(), taken) == (b"", ["/v1/events"])
+    for _ in range(12):
+        await asyncio.sleep(0.03)
+        await connection.send(request(b"/v1/events"))
+        assert (await connection.reply()).status == 202
+    assert (await connection.rest(), len(taken)) == (b"", 13)
 
 
 async def test_a_client_that_leaves_gives_its_bytes_back(serve, monkeypatch, taken):
@@ -97,6 +108,47 @@ async def test_a_client_that_leaves_gives_its_bytes_back(serve, monkeypatch, tak
     await server.claim(wait_seconds=10)
     assert (await server.append(b"x" * 1000)).status == 202
     assert len(taken) == 2
+
+
+async def test_a_connections_first_request_is_taken_though_it_came_before_aiohttps_task(
+    server, monkeypatch, taken
+):
+    """On uvloop it often does."""
+    start, go_on = _HttpProtocol.start, asyncio.Event()
+
+    async def late(protocol):
+        await go_on.wait()
+        await start(protocol)
+
+    monkeypatch.setattr(_HttpProtocol, "start", late)
+    connection = await server.begin(length=1, sent=b"x")
+    await server.catch_up()
+    go_on.set()
+    assert ((await connection.reply()).status, taken) == (202, ["/v1/events"])
+
+
+async def test_an_idle_connection_holds_no_body(server, taken):
+    connection = await server.connect()
+    await connection.send(request(b"/v1/events", b"y" * 12_345))
+    assert ((await connection.reply()).status, taken) == (202, ["/v1/events"])
+    readers = [each for each in gc.get_objects() if type(each) is StreamReader]
+    assert 12_345 not in [reader._size for reader in readers]
+
+
+async def test_a_client_that_does_not_read_its_replies_leaves_the_lane(door, taken):
+    server = await door(Door(sender="none", reply_body="x" * 20_000_000))
+    connection = await server.connect()
+    for _ in range(2):
+        await connection.send(request(b"/in/a"))
+        await server.append()  # it shares or follows that commit
+    assert taken.count("/in/a") == 1
+
+
+async def test_another_machine_needs_a_token_beside_a_door(door, monkeypatch):
+    server = await door(Door(sender="none"))
+    monkeypatch.setattr(_HttpProtocol, "peername", ("192.0.2.1", 1))
+    connection = await server.begin(length=1, sent=b"x")
+    assert (await connection.reply()).refusal == (401, "unauthorized")
 
 
 async def test_an_unexpected_error_is_a_500_and_is_logged(server, monkeypatch, caplog, taken):
