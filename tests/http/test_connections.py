@@ -165,6 +165,7 @@ async def test_a_body_larger_than_the_cap_is_not_told_to_retry(serve):
 
 @pytest.fixture
 def hasty(monkeypatch):
+    """Ask for it before `stoppable`, since a server takes its handlers' grace as it starts."""
     monkeypatch.setattr(listening, "_GRACE_SECONDS", 0.05)
 
 
@@ -216,7 +217,10 @@ async def test_a_url_that_trips_the_parser_is_a_400(server):
     assert (await connection.reply()).refusal == (400, "invalid_request")
 
 
-async def test_stopping_waits_for_neither_a_stalled_upload_nor_a_waiting_claim(hasty, stoppable):
+async def test_stopping_waits_for_neither_a_stalled_upload_nor_a_waiting_claim(
+    stoppable, monkeypatch
+):
+    monkeypatch.setattr(listening, "_GRACE_SECONDS", 0.05)  # by now, only for uploads
     server, stop = stoppable
     stalled = await server.begin(length=2, sent=b"a")
     waiting = asyncio.create_task(server.claim(wait_seconds=3600))
