@@ -145,8 +145,10 @@ def new_row(
         size += _one_line("the content type", content_type)
     headers_json = None
     if headers:
-        size += _headers_size(headers)
-        headers_json = _encode_headers(dict(headers)).decode()
+        if not isinstance(headers, Mapping):
+            raise _invalid("headers must map names to text")
+        size += _headers_size(headers := dict(headers))
+        headers_json = _encode_headers(headers).decode()
     origin_json = None
     if origin:
         size += len(origin.path) + len(origin.query) + len(origin.encoding or "")
@@ -186,9 +188,7 @@ def _as_json(value: object) -> bytes:
         raise _invalid(f"the value cannot be encoded as JSON: {error}") from None
 
 
-def _headers_size(headers: Mapping[str, str]) -> int:
-    if not isinstance(headers, Mapping):
-        raise _invalid("headers must map names to text")
+def _headers_size(headers: dict[str, str]) -> int:
     try:
         names, values = "".join(headers), "".join(headers.values())
         if all(headers) and HEADER_NAME.fullmatch(names) and values.isprintable():

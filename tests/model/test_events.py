@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from multidict import CIMultiDict
 
 from reservoir import (
     CapacityRefused,
@@ -168,3 +169,8 @@ def test_a_value_cut_inside_an_emoji_comes_back_as_it_was(buffer):
     buffer.append_many([value, "\ud83d"])
     assert [event.json() for event in buffer.events()] == [value, "\ud83d"]
     assert bodies(buffer)[1] == rb'"\ud83d"'
+
+
+def test_headers_are_measured_as_they_are_stored(buffer):
+    receipt = buffer.append(b"x", headers=CIMultiDict([("X-Long", "1"), ("X-Long", "2")]))
+    assert (receipt.size, buffer.events()[0].headers) == (8, {"X-Long": "1"})
