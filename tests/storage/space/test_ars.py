@@ -36,7 +36,8 @@ def test_an_account_that_rested_still_opens_and_checks_out_on_a_full_disk(disk, 
         sessions = [check_in(ars, f"item-{number}") for number in range(20)]
         ars.alarm()
     shrink_headroom(disk.db)
-    with disk.full(rival), ArsStore.open(disk.db, **where) as ars:
+    # The rival comes second: SQLite refills the WAL's index as it starts, and could lose that race.
+    with disk.full(False), ArsStore.open(disk.db, **where) as ars, disk.full(rival):
         for session in sessions:
             ars.sessions.checkout(session_id=session["session_id"], provenance=BY)
         ars.alarm()
