@@ -98,9 +98,9 @@ class Door:
         pattern, wanted = SENDERS[self.sender].secret
         for number, secret in enumerate(self.secrets, 1):
             if isinstance(secret, str) and _PLACEHOLDER.fullmatch(secret):
+                advice = "No variable is expanded here" if "$" in secret else "Put in the real one"
                 raise InvalidRequest(
-                    f"secret number {number} is a placeholder, which anyone could guess. "
-                    "No variable is expanded here"
+                    f"secret number {number} is a placeholder, which anyone could guess. {advice}"
                 )
             if not (isinstance(secret, str) and secret.strip() and re.fullmatch(pattern, secret)):
                 raise InvalidRequest(f"secret number {number} must be {wanted}")
