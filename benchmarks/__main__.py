@@ -89,7 +89,7 @@ def compare(rows: list[str], columns: dict[str, list[bytes]], flags: argparse.Na
         return f"{median_rate(turns['this']) / median_rate(turns['that']):.2f}×"
 
     cells = [[row, *(ratio(row, bodies) for bodies in columns.values())] for row in rows]
-    print_table("Against the other checkout (target: 0.9×)", ["Work", *columns], cells)
+    print_table("Against the other checkout", ["Work", *columns], cells)
 
 
 if __name__ == "__main__":
