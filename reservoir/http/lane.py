@@ -22,6 +22,7 @@ from msgspec import Struct
 from multidict import MultiMapping
 from yarl import URL
 
+from reservoir.engine.writer import result
 from reservoir.http.body import BodyLimit
 from reservoir.http.gate import GATE, ROUTES, verify
 from reservoir.http.routes.intake import Intake
@@ -104,9 +105,7 @@ class Lane:
             passage.route._refused(passage.head, outcome)
             body, status, headers = outcome.response()
             return Reply(status, headers, body)
-        if isinstance(outcome, Exception):
-            raise outcome
-        return passage.reply(outcome)
+        return passage.reply(result(outcome))
 
     def _match(self, method: str, path: str) -> tuple[Intake, dict[str, str]] | None:
         """By the router's own patterns. A path with an escape is left for it to decode."""

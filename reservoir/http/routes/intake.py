@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from aiohttp import web
 from msgspec import Struct
 
-from reservoir.api.asynchronous import AsyncReservoir
+from reservoir.api.asynchronous import AsyncReservoir, engine_of
 from reservoir.engine.writer import result
 from reservoir.http.body import BodyLimit
 from reservoir.http.gate import Route
@@ -75,4 +75,6 @@ class Intake(Route):
         return web.Response(status=reply.status, headers=reply.headers, body=reply.body)
 
     def _refused(self, head: Head, error: ReservoirError) -> None:
-        streams.count_refusal(self.buffer, streams.name_in(head), error)
+        engine, name = engine_of(self.buffer), streams.name_in(head)
+        if name in engine.store.terms:  # or a client could make up names without end
+            engine.tally.refused(error, name)

@@ -74,9 +74,3 @@ def event_limit(buffer: AsyncReservoir, name: str, *, inflates: bool = True) -> 
     most = terms[name].limits.max_event_bytes
     most = MAX_INTEGER if most is None else most
     return BodyLimit(most, "event_too_large", "max_event_bytes", name, len(terms), inflates)
-
-
-def count_refusal(buffer: AsyncReservoir, name: str, error: ReservoirError) -> None:
-    engine = engine_of(buffer)
-    if name in engine.store.terms:  # or a client could make up names without end
-        engine.tally.refused(error, name)
